@@ -1,0 +1,1 @@
+"""Hydra configs for `lightsplat train`, shipped as `lightsplat.configs`."""

@@ -1,0 +1,10 @@
+defaults:
+  - _schedule
+  - _self_
+
+rule:
+  _target_: lightsplat.densification.AdaptiveRule
+  threshold: null # mean screen gradient above which a Gaussian grows; null is 8e-4
+  split_scale: 0.01 # in scene sizes; larger Gaussians are split, and smaller ones cloned
+  min_opacity: 0.005 # fainter Gaussians are pruned
+  max_scale: 0.1 # in scene sizes; larger Gaussians are pruned

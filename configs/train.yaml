@@ -1,0 +1,46 @@
+defaults:
+  - _self_
+  - densify: adaptive # adaptive, mcmc or none
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0 # decides the start, the order of the views and densification
+out_dir: null # null makes a new folder under runs/
+overwrite: false # replace the results of an earlier run in out_dir
+resume: null # a checkpoint to go on from
+
+data:
+  _target_: lightsplat.SceneDataModule
+  path: null # a COLMAP capture; null is the built-in scene
+  downscale: 1 # divides the photos' size on disk
+  holdout_every: 8 # holds out images 0, 8, 16...; 0 trains on all
+
+model:
+  _target_: lightsplat.SplatModule
+  sh_degree: 3 # the degree that colour grows to
+  ssim_weight: 0.2 # SSIM's share of the loss
+  lr: null # base rates by tensor name, such as {means:1e-4}
+  init: points # points or random
+  random_points: 20000 # Gaussians in a random start
+  coarse_to_fine: true # train the first part of the run at half size
+  antialiased: false # fade splats that are smaller than a pixel
+  backend: auto # auto, native, gsplat or reference
+
+trainer: # any other argument of Lightning's Trainer can be added, as +trainer.NAME=VALUE
+  max_steps: 7000
+  accelerator: auto # CUDA if there is one, and otherwise the CPU
+  devices: 1
+  precision: 32-true
+  accumulate_grad_batches: 1
+  log_every_n_steps: 50
+  enable_progress_bar: true
+
+hydra: # out_dir holds everything, so Hydra writes nothing of its own
+  run:
+    dir: .
+  sweep:
+    dir: runs
+    subdir: .
+  output_subdir: null
+  job:
+    chdir: false

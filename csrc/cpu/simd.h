@@ -1,0 +1,128 @@
+// Vectors of the widest kind that this translation unit's compiler flags allow.
+// The kernels are written once over these types and built once per instruction set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "math/common.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+// A build may force a width, to test it on a machine that lacks the instructions.
+#ifndef LS_LANES
+#if defined(__AVX512F__)
+#define LS_LANES 16
+#elif defined(__AVX2__)
+#define LS_LANES 8
+#else
+#define LS_LANES 4
+#endif
+#endif
+
+#define LS_LAMBDA_INLINE __attribute__((always_inline))
+
+namespace lightsplat {
+
+constexpr int kLanes = LS_LANES;
+constexpr int kDoubleLanes = kLanes / 2;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes))); // also masks: all bits or none
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));
+typedef float Floats4 __attribute__((vector_size(16)));
+typedef int32_t Ints4 __attribute__((vector_size(16)));
+
+// Subtracting zero changes no value, so unlike adding it this compiles to a plain broadcast.
+template <class Vector = Floats, class Scalar> LS_INLINE Vector spread(Scalar x) {
+  return x - Vector{};
+}
+
+// Lanes from `count` on are zero.
+template <class Vector = Floats, class Scalar>
+LS_INLINE Vector load(const Scalar *from, int count = sizeof(Vector) / sizeof(Scalar)) {
+  Vector x = {};
+  std::memcpy(&x, from, size_t(count) * sizeof(Scalar));
+  return x;
+}
+
+template <class Vector, class Scalar>
+LS_INLINE void store(Scalar *to, Vector x, int count = sizeof(Vector) / sizeof(Scalar)) {
+  std::memcpy(to, &x, size_t(count) * sizeof(Scalar));
+}
+
+// Calls body(offset, lanes in use) over `size` floats; only the last call can be partial.
+template <class Body> LS_INLINE void for_each_vector(int64_t size, Body body) {
+  int64_t at = 0;
+  for (; at + kLanes <= size; at += kLanes) body(at, kLanes);
+  if (at < size) body(at, int(size - at));
+}
+
+LS_INLINE Ints lane_indices() {
+  Ints indices = {};
+  for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
+  return indices;
+}
+
+LS_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Zero outside the mask, even where `x` is NaN.
+LS_INLINE Floats keep(Ints mask, Floats x) { return Floats(Ints(x) & mask); }
+
+LS_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+LS_INLINE bool any(Ints mask) {
+#if LS_LANES == 16 && defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0;
+#elif LS_LANES == 8 && defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask)) != 0;
+#elif LS_LANES == 4 && defined(__SSE2__)
+  return _mm_movemask_ps(__m128(mask)) != 0;
+#elif LS_LANES == 4 && defined(__aarch64__)
+  return vmaxvq_u32(uint32x4_t(mask)) != 0;
+#else
+  int32_t merged = 0;
+  for (int lane = 0; lane < kLanes; ++lane) merged |= mask[lane];
+  return merged != 0;
+#endif
+}
+
+LS_INLINE Floats4 fold_to_four(Floats x) {
+  Floats4 total = {x[0], x[1], x[2], x[3]};
+  for (int at = 4; at < kLanes; at += 4) total += Floats4{x[at], x[at + 1], x[at + 2], x[at + 3]};
+  return total;
+}
+
+LS_INLINE float sum(Floats x) {
+  const Floats4 four = fold_to_four(x);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// The sums of four vectors, for little more than the price of one.
+LS_INLINE Floats4 sums(Floats first, Floats second, Floats third, Floats fourth) {
+  const Floats4 a = fold_to_four(first), b = fold_to_four(second);
+  const Floats4 c = fold_to_four(third), d = fold_to_four(fourth);
+  const Floats4 ab = Floats4{a[0], b[0], a[1], b[1]} + Floats4{a[2], b[2], a[3], b[3]};
+  const Floats4 cd = Floats4{c[0], d[0], c[1], d[1]} + Floats4{c[2], d[2], c[3], d[3]};
+  return Floats4{ab[0], ab[1], cd[0], cd[1]} + Floats4{ab[2], ab[3], cd[2], cd[3]};
+}
+
+// factor * 2^x to 3e-7, for a result that is a normal float; other lanes hold arbitrary bits.
+LS_INLINE Floats scaled_exp2(Floats x, float factor) {
+  constexpr float kRounder = 12582912.f; // 1.5 * 2^23: adding it leaves round(x) in the low bits
+  const Floats shifted = x + kRounder;
+  const Floats f = x - (shifted - kRounder);
+  Floats p = f * (factor * 1.3276472e-3f) + factor * 9.6755413e-3f;
+  p = p * f + factor * 5.5507133e-2f;
+  p = p * f + factor * 2.4022120e-1f;
+  p = p * f + factor * 6.9314697e-1f;
+  p = p * f + factor * 1.0000001f;
+  return Floats(Bits(p) + (Bits(shifted) << 23));
+}
+
+} // namespace lightsplat

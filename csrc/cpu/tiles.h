@@ -1,0 +1,65 @@
+// Binning: which splats each tile of an image must blend.
+//
+// A splat's tiles are decided once, as integers in its Stamp. Counting, listing and gradient slots
+// all derive from those integers, so they cannot disagree, whatever the floats hold.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/project.h"
+#include "cpu/simd.h"
+
+namespace lightsplat {
+
+// A tile's working state fits the L1 cache. It is stored in columns, each one vector wide.
+constexpr int kTileSize = 32;
+constexpr int kTilePixels = kTileSize * kTileSize;
+constexpr int kColumnWidth = kLanes < 8 ? kLanes : 8;
+constexpr int kColumns = kTileSize / kColumnWidth;
+constexpr int kRowsPerVector = kLanes / kColumnWidth;
+
+// A splat as blending wants it, in one cache line.
+struct Stamp {
+  float mean_x, mean_y;
+  // alpha = 2^(peak - u^2 - v^2) / 255, with u = u_dx * dx + u_dy * dy and v = v_dy * dy.
+  float u_dx, u_dy, v_dy, peak;
+  // The outline where alpha is 1/255: dy = tilt * dx +- thickness * sqrt(1 - (dx / reach)^2).
+  // It is lowest on screen at dx = lowest_dx.
+  float inv_reach, tilt, thickness, lowest_dx;
+  uint32_t depth_order;
+  uint32_t first_slot; // of its gradients: one slot for each of its tiles, row by row
+  uint16_t tile_x, tile_y, tiles_across, tiles_down;
+  uint32_t padding[2];
+
+  int64_t tile_count() const { return int64_t(tiles_across) * tiles_down; }
+};
+static_assert(sizeof(Stamp) == 64);
+
+// One splat in one tile. The forward pass records the rows that it blended in each column.
+struct Entry {
+  uint32_t splat;
+  uint8_t first_row[kColumns], end_row[kColumns];
+};
+
+struct TileGrid {
+  int width, height; // in pixels
+
+  int across() const { return (width + kTileSize - 1) / kTileSize; }
+  int down() const { return (height + kTileSize - 1) / kTileSize; }
+  int64_t count() const { return int64_t(across()) * down(); }
+};
+
+struct StampTotals {
+  int64_t entries;
+  int64_t intersections; // with gsplat's 16-pixel tiles, in which the limit on a view is stated
+};
+
+// Fills `stamps` [count]. The caller checks the totals before it allocates the entries.
+StampTotals make_stamps(const TileGrid &grid, int64_t count, const SplatArrays<const float> &splats,
+                        const int32_t *radii, Stamp *stamps, int threads);
+
+// Fills `entries`, each tile's from near to far, and `tile_starts` [tiles + 1].
+void list_entries(const TileGrid &grid, int64_t count, const Stamp *stamps, int64_t entry_count,
+                  Entry *entries, int64_t *tile_starts, int threads);
+
+} // namespace lightsplat

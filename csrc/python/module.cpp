@@ -1,0 +1,242 @@
+// The Python face of the kernels. lightsplat/_native loads it, and torch allocates the buffers.
+#include "cpu/adam.h"
+#include "cpu/blend.h"
+#include "cpu/loss.h"
+#include "cpu/parallel.h"
+#include "math/harmonics.h"
+#include "python/arrays.h"
+
+namespace nb = nanobind;
+
+namespace lightsplat {
+namespace {
+
+// means, quats, scales, opacities, sh_first, sh_rest
+using Gaussians = std::tuple<Array, Array, Array, Array, MaybeArray, MaybeArray>;
+// means, depths, footprints, opacities, colors
+using Splats = std::tuple<Array, MaybeArray, Array, Array, MaybeArray>;
+// viewmat, intrinsics, eye
+using CameraArrays = std::tuple<Array, Array, Array>;
+// width, height, near_plane, far_plane, radius_clip, blur, antialiased, sh_degree
+using Settings = std::tuple<int, int, double, double, double, double, bool, int>;
+// stamps, tile_starts, entries, tile ends
+using Bins = std::tuple<Array, Array, Array, Array>;
+
+constexpr int kMaxSide = 1 << 16;
+
+TileGrid make_grid(int width, int height) {
+  require(width > 0 && height > 0 && width <= kMaxSide && height <= kMaxSide, "the image size",
+          "is out of range");
+  return {width, height};
+}
+
+ProjectSetup project_setup(const Gaussians &gaussians, const CameraArrays &camera,
+                           const Settings &settings, int threads) {
+  const auto &[means, quats, scales, opacities, sh_first, sh_rest] = gaussians;
+  const auto &[viewmat, intrinsics, eye] = camera;
+  const auto &[width, height, near_plane, far_plane, clip, blur, antialiased, degree] = settings;
+  const int first = sh_first ? int(extent(*sh_first, 1, "sh_first")) : 0;
+  const int rest = sh_rest ? int(extent(*sh_rest, 1, "sh_rest")) : 0;
+  require(degree >= -1 && degree <= kMaxShDegree && (degree + 1) * (degree + 1) <= first + rest &&
+              (rest == 0 || first == 1),
+          "sh_degree", "does not fit the coefficients");
+  return {extent(means, 0, "means"),
+          degree,
+          first,
+          rest,
+          data<const float>(viewmat, 16, "viewmat"),
+          data<const float>(intrinsics, 9, "intrinsics"),
+          data<const float>(eye, 3, "eye"),
+          {width, height, near_plane, far_plane, clip},
+          blur,
+          antialiased,
+          threads};
+}
+
+template <class Float>
+GaussianArrays<Float> unpack(const Gaussians &arrays, const ProjectSetup &s) {
+  const auto &[means, quats, scales, opacities, sh_first, sh_rest] = arrays;
+  require((sh_first || !s.sh_first_count) && (sh_rest || !s.sh_rest_count), "sh", "is missing");
+  return {data<Float>(means, 3 * s.count, "means"),
+          data<Float>(quats, 4 * s.count, "quats"),
+          data<Float>(scales, 3 * s.count, "scales"),
+          data<Float>(opacities, s.count, "opacities"),
+          data<Float>(sh_first, 3 * s.count * s.sh_first_count, "sh_first"),
+          data<Float>(sh_rest, 3 * s.count * s.sh_rest_count, "sh_rest")};
+}
+
+// Colours are needed if `channels` is not 0, and depths if `with_depths`.
+template <class Float>
+SplatArrays<Float> unpack(const Splats &arrays, int64_t count, int channels, bool with_depths) {
+  const auto &[means, depths, footprints, opacities, colors] = arrays;
+  require(depths || !with_depths, "depths", "is missing");
+  require(colors || !channels, "colors", "is missing");
+  return {data<Float>(means, 2 * count, "means2d"), data<Float>(depths, count, "depths"),
+          data<Float>(footprints, 3 * count, "footprints"),
+          data<Float>(opacities, count, "opacities"),
+          channels ? data<Float>(colors, channels * count, "colors") : nullptr};
+}
+
+int color_channels(const ProjectSetup &setup) { return setup.sh_degree >= 0 ? 3 : 0; }
+
+void bind_projection(nb::module_ &m) {
+  m.def("project_forward", [](const Gaussians &gaussians, const CameraArrays &camera,
+                              const Settings &settings, const Splats &splats, const Array &radii,
+                              const Array &bad, int threads) {
+    const ProjectSetup s = project_setup(gaussians, camera, settings, threads);
+    const nb::gil_scoped_release unlocked;
+    project_forward(s, unpack<const float>(gaussians, s),
+                    unpack<float>(splats, s.count, color_channels(s), true),
+                    data<int32_t>(radii, 2 * s.count, "radii"), data<bool>(bad, s.count, "bad"));
+  });
+  m.def("project_backward",
+        [](const Gaussians &gaussians, const CameraArrays &camera, const Settings &settings,
+           const Array &radii, const Array &colors, const Splats &v_splats,
+           const Gaussians &v_gaussians, const Array &v_viewmat, const Array &v_eye, int threads) {
+          const ProjectSetup s = project_setup(gaussians, camera, settings, threads);
+          const nb::gil_scoped_release unlocked;
+          project_backward(s, unpack<const float>(gaussians, s),
+                           data<const int32_t>(radii, 2 * s.count, "radii"),
+                           data<const float>(colors, color_channels(s) * s.count, "colors"),
+                           unpack<const float>(v_splats, s.count, color_channels(s), true),
+                           unpack<float>(v_gaussians, s), data<float>(v_viewmat, 16, "v_viewmat"),
+                           data<float>(v_eye, 3, "v_eye"));
+        });
+}
+
+int64_t entry_count(const Bins &bins) {
+  const int64_t count = extent(std::get<2>(bins), 0, "entries");
+  require(count <= INT32_MAX, "entries", "is too long");
+  return count;
+}
+
+BlendSetup blend_setup(int width, int height, const Bins &bins, const Array &colors,
+                       const MaybeArray &background, int threads) {
+  const auto &[stamps, tile_starts, entries, ends] = bins;
+  const TileGrid grid = make_grid(width, height);
+  const int64_t count = extent(colors, 0, "colors");
+  const int channels = int(extent(colors, 1, "colors"));
+  require(channels > 0 && channels <= kMaxSide, "colors", "has too few or too many channels");
+  return {grid,
+          count,
+          channels,
+          data<const Stamp>(stamps, count, "stamps"),
+          data<const float>(colors, count * channels, "colors"),
+          data<const float>(background, channels, "background"),
+          data<const int64_t>(tile_starts, grid.count() + 1, "tile_starts"),
+          data<Entry>(entries, entry_count(bins), "entries"),
+          data<TileEnd>(ends, grid.count(), "ends"),
+          threads};
+}
+
+void bind_blending(nb::module_ &m) {
+  m.attr("TILE_SIZE") = kTileSize;
+  m.attr("STAMP_BYTES") = sizeof(Stamp);
+  m.attr("ENTRY_BYTES") = sizeof(Entry);
+  m.attr("TILE_END_BYTES") = sizeof(TileEnd);
+  m.def("slot_size", slot_size);
+  m.def("make_stamps", [](int width, int height, const Splats &splats, const Array &radii,
+                          const Array &stamps, int threads) {
+    const int64_t count = extent(radii, 0, "radii");
+    require(count <= INT32_MAX, "radii", "is too long");
+    const nb::gil_scoped_release unlocked;
+    const StampTotals totals =
+        make_stamps(make_grid(width, height), count, unpack<const float>(splats, count, 0, true),
+                    data<const int32_t>(radii, 2 * count, "radii"),
+                    data<Stamp>(stamps, count, "stamps"), threads);
+    return std::pair(totals.entries, totals.intersections);
+  });
+  m.def("blend_forward", [](int width, int height, const Bins &bins, const Array &colors,
+                            const MaybeArray &background, const Array &image, const Array &alpha,
+                            int threads) {
+    const BlendSetup s = blend_setup(width, height, bins, colors, background, threads);
+    const int64_t pixels = int64_t(width) * height;
+    const nb::gil_scoped_release unlocked;
+    list_entries(s.grid, s.count, s.stamps, entry_count(bins), s.entries,
+                 data<int64_t>(std::get<1>(bins), s.grid.count() + 1, "tile_starts"), threads);
+    blend_forward(s, data<float>(image, pixels * s.channels, "image"),
+                  data<float>(alpha, pixels, "alpha"));
+  });
+  m.def("blend_backward", [](int width, int height, const Bins &bins, const Array &colors,
+                             const MaybeArray &background, const Splats &splats,
+                             const Array &v_image, const MaybeArray &v_alpha, const Array &slots,
+                             const Splats &v_splats, const MaybeArray &absgrad, int threads) {
+    const BlendSetup s = blend_setup(width, height, bins, colors, background, threads);
+    const int64_t pixels = int64_t(width) * height;
+    const nb::gil_scoped_release unlocked;
+    blend_backward(s, unpack<const float>(splats, s.count, 0, false),
+                   data<const float>(v_image, pixels * s.channels, "v_image"),
+                   data<const float>(v_alpha, pixels, "v_alpha"),
+                   data<float>(slots, entry_count(bins) * slot_size(s.channels), "slots"),
+                   unpack<float>(v_splats, s.count, s.channels, false),
+                   data<float>(absgrad, 2 * s.count, "absgrad"));
+  });
+}
+
+LossSetup loss_setup(const Array &render, const Array &target, const Array &partials,
+                     float ssim_weight, int threads) {
+  require(render.ndim() == 4 && render.size() > 0, "render", "is not a batch of images");
+  const int64_t size = int64_t(render.size());
+  return {int64_t(render.shape(0)),
+          int(render.shape(1)),
+          int(render.shape(2)),
+          int(render.shape(3)),
+          data<const float>(render, size, "render"),
+          data<const float>(target, size, "target"),
+          data<float>(partials, 3 * size, "partials"),
+          ssim_weight,
+          threads};
+}
+
+void bind_optimisation(nb::module_ &m) {
+  m.def("loss_forward", [](const Array &render, const Array &target, const Array &partials,
+                           float ssim_weight, int threads) {
+    const nb::gil_scoped_release unlocked;
+    return loss_forward(loss_setup(render, target, partials, ssim_weight, threads));
+  });
+  m.def("loss_backward", [](const Array &render, const Array &target, const Array &partials,
+                            float ssim_weight, float v_loss, const Array &v_render, int threads) {
+    const nb::gil_scoped_release unlocked;
+    loss_backward(loss_setup(render, target, partials, ssim_weight, threads), v_loss,
+                  data<float>(v_render, int64_t(render.size()), "v_render"));
+  });
+  m.def("adam_update", [](const Array &param, const Array &grad, const Array &mean,
+                          const Array &mean_square, double lr, double beta1, double beta2,
+                          double eps, double step, int threads) {
+    const int64_t size = int64_t(param.size());
+    const nb::gil_scoped_release unlocked;
+    adam_update(AdamStep(lr, beta1, beta2, eps, step), size, data<const float>(grad, size, "grad"),
+                data<float>(param, size, "param"), data<float>(mean, size, "exp_avg"),
+                data<float>(mean_square, size, "exp_avg_sq"), threads);
+  });
+}
+
+void bind_machine(nb::module_ &m) {
+  m.attr("LANES") = kLanes;
+  m.def("use_openmp", [](uintptr_t entry) { use_openmp(reinterpret_cast<OpenMpEntry>(entry)); });
+  // The wider builds that this processor can run, widest first.
+  m.def("wider_instruction_sets", [] {
+    nb::list names;
+#if defined(__x86_64__)
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                      __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
+      names.append("avx512");
+    if (avx2) names.append("avx2");
+#endif
+    return names;
+  });
+}
+
+} // namespace
+} // namespace lightsplat
+
+// The indirection expands the name, which the build sets for each instruction set.
+#define LS_MODULE(name, variable) NB_MODULE(name, variable)
+LS_MODULE(LS_MODULE_NAME, m) {
+  lightsplat::bind_machine(m);
+  lightsplat::bind_projection(m);
+  lightsplat::bind_blending(m);
+  lightsplat::bind_optimisation(m);
+}

@@ -1,0 +1,34 @@
+"""Gaussian splatting on PyTorch Lightning. Each name is imported when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightsplat.data.datamodule import SceneDataModule
+    from lightsplat.formats import load_splats, save_splats
+    from lightsplat.module import SplatModule
+    from lightsplat.rendering import rasterization
+
+__all__ = ["SceneDataModule", "SplatModule", "load_splats", "rasterization", "save_splats"]
+
+_HOMES = {
+    "SceneDataModule": "lightsplat.data.datamodule",
+    "SplatModule": "lightsplat.module",
+    "load_splats": "lightsplat.formats",
+    "rasterization": "lightsplat.rendering",
+    "save_splats": "lightsplat.formats",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name == "callbacks":
+        return import_module("lightsplat.callbacks")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "callbacks"]

@@ -1,0 +1,83 @@
+"""Loads the compiled core that suits this processor, and lends it torch's threads."""
+
+import ctypes
+import os
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from lightsplat.errors import UnsupportedError, require_choice
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def threads() -> int:
+    """Threads for one kernel. A forked child gets one, because the pool it inherits would hang."""
+    return 1 if _forked else torch.get_num_threads()
+
+
+@cache
+def openmp_entry() -> int:
+    """The address of `GOMP_parallel` in the runtime that torch uses, or 0 if it has none."""
+    try:
+        entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
+
+
+@cache
+def _load(instruction_set: str) -> Any:
+    try:
+        module = import_module(f"{__name__}._core_{instruction_set}")
+    except ImportError as error:
+        raise UnsupportedError(
+            f"lightsplat's compiled core did not load ({error}). If Python was started in a source "
+            "checkout, start it elsewhere or run `pip install -e .` there; otherwise reinstall."
+        ) from error
+    module.use_openmp(openmp_entry())
+    return module
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """The builds that this processor can run, fastest first. On Arm, the baseline is NEON."""
+    return (*_load("baseline").wider_instruction_sets(), "baseline")
+
+
+def instruction_set() -> str:
+    """The build in use: the fastest, unless `LIGHTSPLAT_ISA` names another."""
+    available = instruction_sets()
+    name = os.environ.get("LIGHTSPLAT_ISA") or available[0]
+    require_choice("LIGHTSPLAT_ISA", name, available)
+    return name
+
+
+def core() -> Any:
+    return _load(instruction_set())
+
+
+def serves(*tensors: torch.Tensor) -> bool:
+    """Whether the kernels can take these tensors."""
+    return all(t.is_cpu and t.dtype == torch.float32 and t.layout == torch.strided for t in tensors)
+
+
+def dense(tensor: torch.Tensor | None) -> Any:
+    """The tensor as the core takes its inputs."""
+    return None if tensor is None else tensor.detach().contiguous()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A buffer for the core to fill, whatever torch's default dtype and device are."""
+    return torch.empty(shape, dtype=dtype, device="cpu")

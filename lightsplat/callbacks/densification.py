@@ -1,0 +1,253 @@
+"""`DensificationScheduler`: decides when the Gaussians are refined, and lets a rule decide how."""
+
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from lightsplat._log import warn
+from lightsplat._run import run_seed, steps_done, total_steps
+from lightsplat._seeds import generator_for
+from lightsplat.callbacks._access import module_attribute
+from lightsplat.densification import AdaptiveRule, MCMCRule, Rule, Situation
+from lightsplat.densification.gradients import ScreenGradients
+from lightsplat.densification.timetable import Timetable, gaussians_that_fit
+from lightsplat.errors import InputError, UnsupportedError, require_choice, require_number
+from lightsplat.gaussians import rows
+
+RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "mcmc": MCMCRule}
+
+
+class DensificationScheduler(Callback):
+    """Adds and removes Gaussians during training, in any module that has `splats` and `render_info`.
+
+    Args:
+        rule: "adaptive", "mcmc", or a `lightsplat.densification.Rule` with options of its own.
+        max_gaussians: The count budget grows to this. None gives what fits the device's memory.
+        start: When refinement starts. A float is a share of the run, and an int is a step.
+        stop: When it stops, in the same way.
+        interval: Steps between refinements. None scales it to the run.
+        opacity_reset_interval: Steps between opacity resets, for a rule that has them. None scales
+            it to the run, and 0 turns them off.
+        scene_scale: The scene's size in the units of `means`. None takes the module's
+            `scene_scale`, or else measures the initial Gaussians.
+        splats_attr: The module's attribute that holds the splats.
+        info_attr: The module's attribute that holds the last `rasterization` info.
+
+    Attributes:
+        counts: How many Gaussians have met each fate, such as "split" or "broken".
+    """
+
+    def __init__(
+        self,
+        rule: str | Rule = "adaptive",
+        *,
+        max_gaussians: int | None = None,
+        start: float = 0.02,
+        stop: float = 0.6,
+        interval: int | None = None,
+        opacity_reset_interval: int | None = None,
+        scene_scale: float | None = None,
+        splats_attr: str = "splats",
+        info_attr: str = "render_info",
+    ) -> None:
+        if not isinstance(rule, Rule):
+            require_choice("rule", rule, RULES)
+            rule = RULES[rule]()
+        if max_gaussians is not None:
+            require_number("max_gaussians", max_gaussians, 1, whole=True)
+        if scene_scale is not None:
+            require_number("scene_scale", scene_scale, 1e-30)
+        self.rule = rule
+        self.max_gaussians = max_gaussians
+        self.scene_scale = scene_scale
+        self.splats_attr = splats_attr
+        self.info_attr = info_attr
+        self.counts: Counter[str] = Counter()
+        self._timetable = Timetable(start, stop, interval, opacity_reset_interval)
+        self._gradients = ScreenGradients()
+        self._ignored_gradients: Tensor | int = 0
+        self._step = 0  # the last one acted on
+        self._initial_count = 0
+        self._measured_scale = 1.0
+        self._loss_scale: Tensor | float = 1.0
+        self._last_render: weakref.ref[Tensor] | None = None
+        self._resize_hook: Any = None
+
+    def cap(self, splats: rows.Table, device: torch.device) -> int:
+        """`max_gaussians`, or its default for these splats on this device."""
+        if self.max_gaussians is not None:
+            return self.max_gaussians
+        fit = gaussians_that_fit(splats, device)
+        return min(fit, self.rule.default_max_gaussians or fit)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.world_size > 1:
+            raise UnsupportedError(
+                "Densification on several devices would let their Gaussians drift apart. "
+                "Pass `Trainer(devices=1)`."
+            )
+
+        # Lets the module load a checkpoint that holds another number of Gaussians.
+        def resize(module: LightningModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
+            rows.resize_for_loading(self._splats(module), state, f"{prefix}{self.splats_attr}.")
+
+        self._remove_resize_hook()
+        self._resize_hook = pl_module.register_load_state_dict_pre_hook(resize)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._remove_resize_hook()
+        self._last_render = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._remove_resize_hook()
+        splats = self._splats(pl_module)
+        count, device = rows.count_rows(splats), splats["means"].device
+        if not count:
+            raise InputError(f"`{self.splats_attr}` is empty. Give it Gaussians to start from.")
+
+        statistics, step = self._gradients.rows, steps_done(trainer)
+        if step and self._initial_count and len(statistics["sum"]) == count:
+            statistics.update({name: values.to(device) for name, values in statistics.items()})
+        else:
+            self._gradients.reset(count, device)
+            self._step, self._initial_count = step, count
+            self._measured_scale = _measure(splats["means"])
+
+        if count > (cap := self.cap(splats, device)):
+            warn(f"Keeping a random {cap:,} of the {count:,} Gaussians, to fit max_gaussians.")
+            order = torch.randperm(count, generator=generator_for(run_seed(trainer), "cap", step))
+            kept = order[:cap].sort().values.to(device)
+            rows.apply_edit(rows.RowEdit(kept, kept[:0]), splats, trainer.optimizers, statistics)
+            self.counts["over_cap"] += count - cap
+        # A checkpoint may have been saved between a step and this callback's turn.
+        self._act(trainer, pl_module)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # Read now, because the scaler changes its factor straight after the step.
+        self._loss_scale = 1 / trainer.accumulate_grad_batches
+        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            one = torch.ones((), device=trainer.strategy.root_device)
+            self._loss_scale = self._loss_scale * scaler.scale(one)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        info = self._unread_info(trainer, pl_module)
+        if info is not None and info["means2d"].requires_grad:
+            info["means2d"].retain_grad()
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._observe(trainer, pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._observe(trainer, pl_module)  # for a module that calls `loss.backward()` itself
+        self._act(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settle_counts()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._settle_counts()
+        return {
+            "step": self._step,
+            "initial_count": self._initial_count,
+            "measured_scale": self._measured_scale,
+            "gradients": {name: values.clone() for name, values in self._gradients.rows.items()},
+            "absolute_gradients": self._gradients.absolute,
+            "counts": dict(self.counts),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._step = state_dict["step"]
+        self._initial_count = state_dict["initial_count"]
+        self._measured_scale = state_dict["measured_scale"]
+        self._gradients.rows = {name: t.clone() for name, t in state_dict["gradients"].items()}
+        self._gradients.absolute = state_dict["absolute_gradients"]
+        self.counts = Counter(state_dict["counts"])
+
+    def _splats(self, module: LightningModule) -> rows.Table:
+        return module_attribute(module, self.splats_attr, "splats_attr")
+
+    def _remove_resize_hook(self) -> None:
+        if self._resize_hook is not None:
+            self._resize_hook.remove()
+            self._resize_hook = None
+
+    def _settle_counts(self) -> None:
+        """Brings over what is counted on the device, so that no step has to wait for it."""
+        self.counts += Counter(ignored_gradients=int(self._ignored_gradients))
+        self._ignored_gradients = 0
+
+    def _unread_info(self, trainer: Trainer, module: LightningModule) -> Any:
+        """The module's last render, if a refinement is still to come that needs its gradients."""
+        refinements = self._timetable.refinements(total_steps(trainer))
+        if not (self.rule.uses_gradients and refinements and self._step < refinements[-1]):
+            return None
+        info = module_attribute(module, self.info_attr, "info_attr")
+        if not info or (self._last_render is not None and self._last_render() is info["means2d"]):
+            return None
+        return info
+
+    def _observe(self, trainer: Trainer, module: LightningModule) -> None:
+        if (info := self._unread_info(trainer, module)) is None:
+            return
+        count = len(self._gradients.rows["sum"])
+        if info.get("gaussian_ids") is None and info["radii"].shape[-2] != count:
+            raise InputError(
+                f"`{self.info_attr}` is of {info['radii'].shape[-2]:,} Gaussians, but there were "
+                f"{count:,}. Render all of them, and let only this callback change their number."
+            )
+        if (ignored := self._gradients.add(info, self._loss_scale)) is not None:
+            self._last_render = weakref.ref(info["means2d"])
+            self._ignored_gradients = self._ignored_gradients + ignored
+
+    def _act(self, trainer: Trainer, module: LightningModule) -> None:
+        step, total = steps_done(trainer), total_steps(trainer)
+        if step == self._step:  # gradients are still being accumulated
+            return
+        self._step = step
+        splats = self._splats(module)
+        device = splats["means"].device
+        scale = self.scene_scale or getattr(module, "scene_scale", None) or self._measured_scale
+        situation = Situation(
+            self._timetable.budget(step, total, self._initial_count, self.cap(splats, device)),
+            float(scale),
+            min(step / total, 1),
+            generator_for(run_seed(trainer), "densify", step, device),
+        )
+
+        if step in self._timetable.refinements(total):
+            self._refine(trainer, splats, situation)
+        if self.rule.resets_opacity and self._timetable.resets_opacity(step, total):
+            ceiling = splats["opacities"].new_tensor(max(2 * self.rule.min_opacity, 0.01)).logit()
+            over = (splats["opacities"] > ceiling).nonzero()[:, 0]
+            rows.overwrite(splats, "opacities", over, ceiling, forget_in=trainer.optimizers)
+            self.counts["opacity_resets"] += 1
+        if step < total and (nudge := self.rule.nudge(splats, situation)) is not None:
+            rows.overwrite(splats, "means", *nudge)
+
+    def _refine(self, trainer: Trainer, splats: rows.Table, situation: Situation) -> None:
+        if self.rule.uses_gradients and not self._gradients.rows["views"].any():
+            warn(
+                "No Gaussian has had a finite screen gradient since the last refinement, so none "
+                f"can grow. Check that the cameras see them, and that `{self.info_attr}` is set to "
+                "the `rasterization` info in every training step."
+            )
+        edit, counts = self.rule.refine(splats, self._gradients, situation)
+        rows.apply_edit(edit, splats, trainer.optimizers)
+        self._gradients.reset(len(edit.source), edit.source.device)
+        self.counts += Counter(counts)
+
+
+def _measure(means: Tensor) -> float:
+    """The diameter of the ball that holds nine tenths of the Gaussians."""
+    points = means.detach().double()
+    points = points[points.isfinite().all(-1)]
+    if not len(points):
+        return 1.0
+    distances = (points - points.median(0).values).norm(dim=-1)
+    return 2 * float(distances.kthvalue(1 + int(0.9 * (len(points) - 1))).values) or 1.0

@@ -1,0 +1,73 @@
+"""`SplatExporter`: writes the trained Gaussians to a file that viewers open."""
+
+import os
+from pathlib import Path
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightsplat._log import log
+from lightsplat._run import steps_done
+from lightsplat.callbacks._access import module_attribute
+from lightsplat.data.scene import Frame
+from lightsplat.errors import require_number
+from lightsplat.formats import check_extension, save_splats
+
+
+class SplatExporter(Callback):
+    """Writes the splats when training ends, in the capture's own coordinates.
+
+    Args:
+        path: The file to write. None gives `splat.ply` in the Trainer's `default_root_dir`.
+        every_n_steps: Also write it this often. 0 writes it only at the end.
+        splats_attr: The module's attribute that holds the splats.
+
+    Attributes:
+        counts: How many Gaussians the last export wrote, dropped and mended.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        every_n_steps: int = 0,
+        splats_attr: str = "splats",
+    ) -> None:
+        require_number("every_n_steps", every_n_steps, 0, whole=True)
+        self.path = None if path is None else Path(path)
+        if self.path is not None:
+            check_extension(self.path)
+        self.every_n_steps = every_n_steps
+        self.splats_attr = splats_attr
+        self.counts: dict[str, int] = {}
+        self._exported_step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Both can fail, and should do so before the training rather than after it.
+        module_attribute(pl_module, self.splats_attr, "splats_attr")
+        self._path(trainer).parent.mkdir(parents=True, exist_ok=True)
+        self._exported_step = steps_done(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
+        step = steps_done(trainer)
+        if self.every_n_steps and step % self.every_n_steps == 0 and step != self._exported_step:
+            self._exported_step = step
+            self.export(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.export(trainer, pl_module)
+        if trainer.is_global_zero:
+            log.info(f"Wrote {self.counts['written']:,} Gaussians to {self._path(trainer)}.")
+
+    def export(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        splats = dict(module_attribute(pl_module, self.splats_attr, "splats_attr").items())
+        # Someone else's module is in the frame of the batches that it was given.
+        for owner in (pl_module, getattr(trainer, "datamodule", None)):
+            if isinstance(frame := getattr(owner, "frame", None), Frame):
+                splats = frame.splats_to_capture(splats)
+                break
+        self.counts = save_splats(splats, self._path(trainer))
+
+    def _path(self, trainer: Trainer) -> Path:
+        return self.path or Path(trainer.default_root_dir) / "splat.ply"

@@ -1,0 +1,50 @@
+"""The `lightsplat` command. Each subcommand is a module with `main(arguments)`."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from lightsplat.errors import LightsplatError, LightsplatWarning
+
+_COMMANDS = {
+    "train": "train a scene; takes Hydra overrides, such as data.path=garden",
+    "doctor": "report versions and backends, and test each backend",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="lightsplat", description="Gaussian splatting on PyTorch Lightning."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1]).command
+    with plain_messages():
+        import_module(f"lightsplat.cli.{command}").main(arguments[1:])
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Show our warnings as one line each, and end on our errors without a traceback."""
+    with warnings.catch_warnings():
+        show_others = warnings.showwarning
+
+        def show(
+            message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any
+        ) -> None:
+            if issubclass(category, LightsplatWarning):
+                print(f"Warning: {message}", file=sys.stderr)
+            else:
+                show_others(message, category, *args, **kwargs)
+
+        warnings.showwarning = show
+        try:
+            yield
+        except LightsplatError as error:
+            raise SystemExit(f"Error: {error}") from None

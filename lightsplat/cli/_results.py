@@ -1,0 +1,87 @@
+"""A run's `out_dir`: where it is, and what goes in it."""
+
+import json
+import math
+import time
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from PIL import Image
+
+from lightsplat._files import atomic_write
+from lightsplat.data.datamodule import SceneDataModule
+from lightsplat.errors import InputError
+from lightsplat.module import SplatModule
+from lightsplat.optim.metrics import image_scores
+
+_PREVIEWS = 4
+_RESULTS = ("splat.ply", "metrics.json", "checkpoints/last.ckpt")
+
+
+def choose_out_dir(config: DictConfig, resume: Path | None) -> Path:
+    if config.out_dir is None:
+        scene = (
+            "builtin" if config.data.path is None else Path(str(config.data.path)).resolve().name
+        )
+        name = f"{scene}-{time.strftime('%Y%m%d-%H%M%S')}"
+        candidates = (Path("runs", f"{name}-{n}" if n else name) for n in count())
+        return next(path for path in candidates if not path.exists())
+
+    out_dir = Path(str(config.out_dir)).expanduser()
+    own_run = resume is not None and resume.resolve().is_relative_to(out_dir.resolve())
+    if not (config.overwrite or own_run) and any((out_dir / name).exists() for name in _RESULTS):
+        raise InputError(
+            f"{out_dir} holds the results of an earlier run. Choose another `out_dir`, go on with "
+            f"`resume={out_dir / _RESULTS[-1]}`, or replace them with `overwrite=true`."
+        )
+    return out_dir
+
+
+def write_config(out_dir: Path, config: DictConfig) -> None:
+    try:
+        with atomic_write(out_dir / "config.yaml") as file:
+            file.write(OmegaConf.to_yaml(config, resolve=True).encode())
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {out_dir}: {error}. Choose another `out_dir`."
+        ) from error
+
+
+@torch.no_grad()
+def score_and_preview(out_dir: Path, module: SplatModule, data: SceneDataModule) -> dict[str, Any]:
+    """Score the held-out views, or all if there are none, and save a few beside their photos."""
+    device = module.trainer.strategy.root_device
+    module.to(device)
+    loader = data.predict_dataloader()
+    stride = math.ceil(len(loader) / _PREVIEWS)
+    for stale in (out_dir / "previews").glob("view_*.png"):
+        stale.unlink()
+    scores = []
+    for index, batch in enumerate(loader):
+        batch = module.transfer_batch_to_device(batch, device, 0)
+        batch = module.trainer.precision_plugin.convert_input(batch)
+        render = module(batch)
+        scores.append(image_scores(render, batch["image"]))
+        if index % stride == 0:
+            pair = (torch.cat([batch["image"][0], render[0]], 1) * 255).round().byte()
+            with atomic_write(out_dir / "previews" / f"view_{index:03}.png") as file:
+                Image.fromarray(pair.cpu().numpy()).save(file, format="png")
+    means = {key: torch.cat([s[key] for s in scores]).mean().item() for key in ("psnr", "ssim")}
+    return means | {"scored_on": "held-out" if data.held_out_views else "training"}
+
+
+def write_metrics(out_dir: Path, metrics: dict[str, Any]) -> None:
+    with atomic_write(out_dir / "metrics.json") as file:
+        file.write(f"{json.dumps(metrics, indent=2)}\n".encode())
+
+
+def summary(out_dir: Path, metrics: dict[str, Any]) -> str:
+    return (
+        f"{metrics['steps']:,} steps in {metrics['train_seconds']:.1f} s: "
+        f"PSNR {metrics['psnr']:.2f} dB and SSIM {metrics['ssim']:.3f} on the "
+        f"{metrics['scored_on']} views.\nPhotos and renders are side by side in "
+        f"{out_dir / 'previews'}, and the rest is in {out_dir}."
+    )

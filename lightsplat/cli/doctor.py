@@ -1,0 +1,88 @@
+"""`lightsplat doctor`: what is installed, and whether each backend renders correctly."""
+
+import argparse
+import math
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+
+from lightsplat import _native
+from lightsplat.errors import LightsplatError
+from lightsplat.rendering import BACKENDS, rasterization
+
+_PACKAGES = "lightsplat torch lightning gsplat torchmetrics hydra-core omegaconf pycolmap wandb"
+
+
+def main(arguments: Sequence[str]) -> None:
+    argparse.ArgumentParser(prog="lightsplat doctor", description=__doc__).parse_args(arguments)
+    _row("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in _PACKAGES.split():
+        try:
+            _row(package, metadata.version(package))
+        except metadata.PackageNotFoundError:
+            _row(package, "not installed")
+    print()
+    try:
+        available = ", ".join(_native.instruction_sets())
+        _row("instructions", f"{_native.instruction_set()} (available: {available})")
+    except LightsplatError as error:
+        _row("instructions", str(error))
+    pool = "torch's OpenMP pool" if _native.openmp_entry() else "their own pool"
+    _row("threads", f"{_native.threads()}, in {pool}")
+    cuda = torch.cuda.is_available()
+    _row("CUDA", torch.cuda.get_device_name() if cuda else "no device")
+    print()
+
+    failed = False
+    for name, backend in BACKENDS.items():
+        device = backend.devices[0]
+        if device == "cuda" and not cuda:
+            _row(name, "not usable: it needs a CUDA device")
+            continue
+        try:
+            error_size = self_test(name, device)
+            passed, detail = error_size < 1e-3, f"self-test error {error_size:.0e}"
+        except Exception as error:  # whatever went wrong is this command's answer
+            passed, detail = False, str(error)
+        _row(name, f"{'ok' if passed else 'FAILED'} on {device} ({detail})")
+        failed |= not passed
+    if failed:
+        raise SystemExit(1)
+
+
+def _row(label: str, value: str) -> None:
+    print(f"{label:<14}{value}", flush=True)
+
+
+def self_test(backend: str, device: str) -> float:
+    """Render a round Gaussian beside a NaN one, and compare with the closed form.
+
+    Returns:
+        The larger relative error of the image and of the opacities' gradient.
+    """
+    size, focal, depth, scale, opacity = 48, 100.0, 2.0, 0.1, 0.8
+    with torch.device(device):
+        opacities = torch.tensor([opacity, opacity], requires_grad=True)
+        image, _, _ = rasterization(
+            torch.tensor([[0, 0, depth], [math.nan, 0, depth]]),
+            torch.ones(2, 4),
+            torch.full((2, 3), scale),
+            opacities,
+            torch.ones(2, 1),
+            torch.eye(4)[None],
+            torch.tensor([[[focal, 0, size / 2], [0, focal, size / 2], [0, 0, 1]]]),
+            size,
+            size,
+            backend=backend,
+        )
+    (gradient,) = torch.autograd.grad(image.sum(), opacities)
+
+    squares = (torch.arange(size) + 0.5 - size / 2) ** 2
+    variance = (focal * scale / depth) ** 2 + 0.3
+    expected = opacity * torch.exp(-(squares[:, None] + squares) / (2 * variance))
+    expected[expected < 1 / 255] = 0
+    expected_gradient = torch.stack([expected.sum() / opacity, torch.tensor(0.0)])
+    pairs = ((image.detach().squeeze(), expected), (gradient, expected_gradient))
+    return float(torch.stack([(a.cpu() - b).norm() / b.norm() for a, b in pairs]).max())

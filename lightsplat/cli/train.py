@@ -1,0 +1,96 @@
+"""`lightsplat train`: one run from `configs/`, into `out_dir`."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import hydra
+import torch
+from hydra.errors import InstantiationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from omegaconf import DictConfig, OmegaConf
+
+from lightsplat._log import log
+from lightsplat.callbacks import SplatExporter
+from lightsplat.cli import _results, plain_messages
+from lightsplat.cli._run_callbacks import LastCheckpoint, RunProgressBar, Stopwatch
+from lightsplat.errors import InputError, require_number
+
+
+def main(arguments: Sequence[str]) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # between Lightning and torch
+    with patch.object(sys, "argv", ["lightsplat train", *arguments]):
+        _job()
+
+
+@hydra.main(version_base="1.3", config_path="pkg://lightsplat.configs", config_name="train")
+def _job(config: DictConfig) -> None:
+    # Inside the job, because Hydra prints a traceback for whatever leaves it.
+    with plain_messages():
+        train(config)
+
+
+def train(config: DictConfig) -> dict[str, Any]:
+    """Run one job, and return what it wrote to `metrics.json`."""
+    require_number("trainer.max_steps", config.trainer.max_steps, 1, whole=True)
+    resume = None if config.resume is None else Path(str(config.resume)).expanduser()
+    if resume is not None and not resume.is_file():
+        raise InputError(f"There is no checkpoint {resume}. Give `resume` a run's last.ckpt.")
+    data_path = config.data.path
+    data = _build(config.data, path=None if data_path is None else str(data_path))
+    module = _build(config.model, seed=config.seed, default_callbacks=False)
+    densifiers = [_build(config.densify)] if config.densify else []
+    out_dir = _results.choose_out_dir(config, resume)
+
+    stopwatch, exporter = Stopwatch(), SplatExporter(out_dir / "splat.ply")
+    checkpoint = LastCheckpoint(out_dir / "checkpoints" / "last.ckpt")
+    trainer = _trainer(config.trainer, out_dir, [*densifiers, stopwatch, exporter, checkpoint])
+    data.setup("fit")  # before anything is written, since most mistakes show here
+    _results.write_config(out_dir, config)
+    trainer.fit(module, data, ckpt_path=resume, weights_only=True)
+
+    metrics = _results.score_and_preview(out_dir, module, data) | {
+        "num_gaussians": len(module.splats["means"]),
+        "steps": trainer.global_step,
+        "train_seconds": stopwatch.seconds,
+        "densification": dict(densifiers[0].counts) if densifiers else {},
+        "export": exporter.counts,
+    }
+    _results.write_metrics(out_dir, metrics)
+    log.info(_results.summary(out_dir, metrics))
+    return metrics
+
+
+def _build(config: DictConfig, **arguments: Any) -> Any:
+    try:
+        return hydra.utils.instantiate(config, **arguments, _convert_="all")
+    except InstantiationException as error:
+        cause = error.__cause__
+        raise InputError(str(cause if isinstance(cause, InputError) else error)) from error
+
+
+def _trainer(config: DictConfig, out_dir: Path, callbacks: list[Callback]) -> Trainer:
+    options: Any = OmegaConf.to_container(config, resolve=True)
+    if options["accelerator"] == "auto":  # Lightning would choose MPS, which has no renderer
+        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if options["enable_progress_bar"]:
+        callbacks = [*callbacks, RunProgressBar()]
+    defaults = {
+        "default_root_dir": out_dir,
+        "logger": CSVLogger(out_dir, name="logs"),
+        "enable_model_summary": False,
+        "enable_checkpointing": False,
+        "num_sanity_val_steps": 0,
+        "check_val_every_n_epoch": None if "val_check_interval" in options else 1,
+    }
+    try:
+        return Trainer(**defaults | options, callbacks=callbacks)
+    except (TypeError, ValueError, MisconfigurationException) as error:
+        raise InputError(f"The `trainer` options are not valid: {error}") from error

@@ -1,0 +1,1 @@
+"""Captures in: photographs with their cameras, and the built-in scene."""

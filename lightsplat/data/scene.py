@@ -1,0 +1,85 @@
+"""A capture in memory, and the normalised frame that it is trained in."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class View:
+    """An undistorted photograph and its pinhole camera."""
+
+    name: str
+    image: Tensor  # [H, W, 3], uint8
+    viewmat: Tensor  # [4, 4], float64, from the capture's coordinates to the camera's
+    K: Tensor  # [3, 3], float64
+
+
+@dataclass(frozen=True)
+class Frame:
+    """capture = training * scale + origin. It has no rotation, so colours need no conversion."""
+
+    origin: tuple[float, ...] = (0.0, 0.0, 0.0)
+    scale: float = 1.0
+
+    def points_to_training(self, points: Tensor) -> Tensor:  # [..., 3], float64
+        points = points.double()
+        return (points - points.new_tensor(self.origin)) / self.scale
+
+    def splats_to_capture(self, splats: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Detached, with `means` in float64, which a geo-referenced capture needs."""
+        result = {name: tensor.detach() for name, tensor in splats.items()}
+        means = result["means"].double()
+        result["means"] = means * self.scale + means.new_tensor(self.origin)
+        result["scales"] = result["scales"] + math.log(self.scale)
+        return result
+
+    def viewmat_to_training(self, viewmat: Tensor) -> Tensor:  # [..., 4, 4], float64
+        result = viewmat.to(torch.float64, copy=True)
+        shift = result[..., :3, :3] @ result.new_tensor(self.origin)
+        result[..., :3, 3] = (result[..., :3, 3] + shift) / self.scale
+        return result
+
+
+@dataclass(frozen=True)
+class Scene:
+    """In the capture's own coordinates."""
+
+    views: list[View]  # in name order
+    points: Tensor  # [P, 3], float64
+    colors: Tensor  # [P, 3], uint8
+
+    def camera_positions(self) -> Tensor:  # [V, 3]
+        return torch.stack([view.viewmat.inverse()[:3, 3] for view in self.views])
+
+    def viewing_distance(self) -> float:
+        """How far the cameras typically are from what they look at."""
+        positions = self.camera_positions()
+        points = self.points[self.points.isfinite().all(-1)]
+        if len(points):
+            sample = points[:: max(1, len(points) // 1000)]
+            distance = (positions[:, None] - sample).norm(dim=-1).median()
+            if distance > 0:
+                return float(distance)
+
+        # The point nearest to all the optical axes, if they converge in front of the cameras.
+        offsets = positions - positions.mean(0)
+        axes = torch.stack([view.viewmat[2, :3] for view in self.views])
+        across = torch.eye(3, dtype=axes.dtype) - axes[:, :, None] * axes[:, None]
+        if torch.linalg.eigvalsh(across.mean(0))[0] > 0.01:
+            target = torch.linalg.solve(across.sum(0), (across @ offsets[..., None]).sum(0))[:, 0]
+            distance = ((target - offsets) * axes).sum(-1).median()
+            if distance > 0:
+                return float(distance)
+        return 2 * float(offsets.norm(dim=-1).max()) or 1.0
+
+    def normalised_frame(self) -> Frame:
+        """Centred on the cameras. One unit is their spread, or their distance from the subject if
+        that is larger, as it is when they all face one way."""
+        positions = self.camera_positions()
+        origin = positions.median(0).values
+        spread = float((positions - origin).norm(dim=-1).quantile(0.95))
+        return Frame(tuple(origin.tolist()), max(spread, self.viewing_distance()))

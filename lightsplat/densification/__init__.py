@@ -1,0 +1,7 @@
+"""Rules that say what to add and remove, as functions from statistics to row edits."""
+
+from lightsplat.densification.adaptive import AdaptiveRule
+from lightsplat.densification.mcmc import MCMCRule
+from lightsplat.densification.rule import Refinement, Rule, Situation
+
+__all__ = ["AdaptiveRule", "MCMCRule", "Refinement", "Rule", "Situation"]

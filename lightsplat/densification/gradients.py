@@ -1,0 +1,52 @@
+"""How hard the loss has pulled on each Gaussian's position on screen."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class ScreenGradients:
+    """A running mean over the views in which each Gaussian was drawn."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Tensor] = {}  # "sum" and "views", each [N]
+        self.absolute = False  # whether these are absgrad's magnitudes
+
+    def reset(self, count: int, device: torch.device) -> None:
+        self.rows = {
+            name: torch.zeros(count, dtype=torch.float32, device=device)
+            for name in ("sum", "views")
+        }
+
+    def mean(self) -> Tensor:  # [N]
+        return self.rows["sum"] / self.rows["views"].clamp(min=1)
+
+    @torch.no_grad()
+    def add(self, info: Mapping[str, Any], loss_scale: float | Tensor = 1.0) -> Tensor | None:
+        """Take in a render's gradients, from our `info` or gsplat's, packed or not.
+
+        Returns:
+            How many were left out for not being finite; None if the render has no gradients.
+        """
+        means2d = info["means2d"]
+        gradients = getattr(means2d, "absgrad", None)
+        absolute = gradients is not None
+        if gradients is None and (means2d.retains_grad or means2d.is_leaf):
+            gradients = means2d.grad
+        if gradients is None:
+            return None
+        self.absolute = absolute
+
+        # In units of half the image, for the loss of one view.
+        x, y = (gradients.float() * (info["n_cameras"] / 2 / loss_scale)).unbind(-1)
+        lengths = torch.hypot(x * info["width"], y * info["height"])
+        drawn = info["radii"][..., 0] > 0
+        usable = drawn & (lengths < 1e30)  # false for NaN, and leaves room to add up
+        for name, values in (("sum", lengths.where(usable, 0)), ("views", usable.float())):
+            if info.get("gaussian_ids") is None:
+                self.rows[name] += values.flatten(0, -2).sum(0)
+            else:
+                self.rows[name].index_add_(0, info["gaussian_ids"], values)
+        return (drawn ^ usable).count_nonzero()

@@ -1,0 +1,111 @@
+"""3DGS as Markov chain Monte Carlo (Kheradmand et al. 2024)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from lightsplat.densification.gradients import ScreenGradients
+from lightsplat.densification.pruning import broken_rows, find_casualties, living_logits
+from lightsplat.densification.rule import Refinement, Rule, Situation
+from lightsplat.errors import require_number
+from lightsplat.gaussians.rows import RowEdit, Table
+from lightsplat.rendering.conventions import MAX_ALPHA
+from lightsplat.rendering.geometry import rotation_matrices
+
+
+@dataclass(frozen=True)
+class MCMCRule(Rule):
+    """Move dead Gaussians onto living ones, add more the same way, and jiggle the faint.
+
+    Args:
+        growth: The share that each refinement adds, rounded up, while the budget allows.
+        min_opacity: Fainter Gaussians are moved.
+        noise: A faint Gaussian's step, in its own covariances per scene size. It falls a
+            hundredfold over the run, as the paper's does with the learning rate.
+    """
+
+    growth: float = 0.05
+    min_opacity: float = 0.005
+    noise: float = 80.0
+
+    default_max_gaussians = 1_000_000
+
+    def __post_init__(self) -> None:
+        require_number("growth", self.growth, 0)
+        require_number("min_opacity", self.min_opacity, 1e-6, 0.05)
+        require_number("noise", self.noise, 0)
+
+    @torch.no_grad()
+    def refine(self, splats: Table, gradients: ScreenGradients, situation: Situation) -> Refinement:
+        casualties = find_casualties(splats, self.min_opacity, math.inf)
+        count, alive = len(casualties.dead), ~casualties.dead
+        logits = living_logits(splats, casualties)
+        weights = logits.double().sigmoid().where(~broken_rows(splats) & alive, 0)
+
+        wanted = min(count + math.ceil(self.growth * count), max(situation.budget, count))
+        newcomers = wanted - int(alive.sum()) if weights.any() else 0
+        guests = sample_rows(weights, newcomers, situation.generator)
+        copies = 1 + torch.bincount(guests, minlength=count)
+
+        changed = (copies > 1) | casualties.revived
+        kept = (alive & ~changed).nonzero()[:, 0]
+        hosts = changed.nonzero()[:, 0]
+        new_logits, log_shrink = share_out(logits[hosts], copies[hosts], self.min_opacity)
+        each = torch.repeat_interleave(copies[hosts])
+        edit = RowEdit(
+            source=torch.cat([kept, hosts[each]]),
+            fresh=len(kept) + torch.arange(len(each), device=each.device),
+            values={
+                "opacities": new_logits[each],
+                "scales": (splats["scales"][hosts] + log_shrink[:, None])[each],
+            },
+        )
+        added = len(edit.source) - count
+        return Refinement(
+            edit, casualties.counts | {"relocated": newcomers - added, "added": added}
+        )
+
+    @torch.no_grad()
+    def nudge(self, splats: Table, situation: Situation) -> tuple[Tensor, Tensor] | None:
+        gates = torch.sigmoid(100 * (self.min_opacity - splats["opacities"].sigmoid()))
+        rows = (gates > 1e-4).nonzero()[:, 0]
+        means, rotations = splats["means"][rows], rotation_matrices(splats["quats"][rows])
+        strength = self.noise * 0.01**situation.progress / situation.scene_scale
+        # Isotropic noise looks the same in a Gaussian's own axes, which saves one rotation.
+        steps = torch.empty_like(means).normal_(generator=situation.generator)
+        spreads = (2 * splats["scales"][rows]).exp() * (strength * gates[rows, None])
+        steps *= spreads.clamp(max=situation.scene_scale)
+        moved = means + (rotations * steps[:, None]).sum(-1)
+        return rows, moved.where(moved.isfinite(), means)
+
+
+def sample_rows(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """[count] rows drawn by float64 `weights` [N]. `torch.multinomial` stops at 2^24 rows."""
+    candidates = (weights > 0).nonzero()[:, 0]
+    bounds = weights[candidates].cumsum(0)
+    draws = weights.new_empty(count).uniform_(generator=generator) * weights.sum()
+    return candidates[torch.searchsorted(bounds[:-1], draws)]
+
+
+def share_out(logits: Tensor, copies: Tensor, min_opacity: float) -> tuple[Tensor, Tensor]:
+    """The logit [R], and the change of log-scale [R], with which `copies` [R] of a Gaussian in one
+    place look like the original.
+
+    Together they keep its opacity at the centre, and its integral along a line through it. The
+    paper expands that integral into an alternating series, which loses all precision for many
+    copies; the trapezoid rule does not.
+    """
+    logits = logits.double().clamp(max=math.log(MAX_ALPHA / (1 - MAX_ALPHA)))
+    shared = -torch.expm1(logsigmoid(-logits) / copies)
+
+    spacing = 0.125
+    area = torch.zeros_like(shared)
+    for index in range(40):
+        coverage = -torch.expm1(copies * torch.log1p(-shared * math.exp(-((index * spacing) ** 2))))
+        area += coverage * spacing * (2 if index else 1)
+    log_shrink = (logits.sigmoid() * math.sqrt(math.pi) / area).log()
+    # A copy at the very threshold would be dead on arrival.
+    return shared.clamp(min=1.2 * min_opacity).logit(), log_shrink

@@ -1,0 +1,71 @@
+"""What every export does first, so that no viewer meets a value that it cannot draw."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lightsplat._log import warn
+from lightsplat.errors import InputError
+
+_ROW_SHAPES = {"means": (3,), "quats": (4,), "scales": (3,), "opacities": (), "sh0": (1, 3)}
+SH_REST_COUNTS = (0, 3, 8, 15, 24)
+
+# The renderer's own bounds, beyond which it culls a row: a file shows what was scored.
+_MAX_MAGNITUDE, _MIN_QUAT_NORM = 1e18, 1e-12
+_LARGEST_LOGIT, _SMALLEST_LOG_SCALE = 20.0, -80.0
+
+
+def _checked(splats: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    missing = [name for name in _ROW_SHAPES if name not in splats]
+    if missing:
+        raise InputError(f"The splats lack {missing}. They need {list(_ROW_SHAPES)}.")
+    count = len(splats["means"])
+    shN = splats["shN"] if "shN" in splats else torch.zeros(count, 0, 3)
+    if shN.shape not in [(count, rest, 3) for rest in SH_REST_COUNTS]:
+        raise InputError(
+            f"splats['shN'] has shape {list(shN.shape)}. It must be [{count}, K, 3], with K one of "
+            f"{SH_REST_COUNTS}."
+        )
+    for name, row in _ROW_SHAPES.items():
+        if splats[name].shape != (count, *row):
+            shape = list(splats[name].shape)
+            raise InputError(f"splats[{name!r}] has shape {shape}. It must be {[count, *row]}.")
+    table = {name: splats[name] for name in _ROW_SHAPES} | {"shN": shN}
+    return {
+        name: tensor.detach().to("cpu", torch.float64 if name == "means" else torch.float32)
+        for name, tensor in table.items()
+    }
+
+
+def mend_for_export(splats: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """The standard tensors on the CPU, with `means` in float64; and the counts of what was done.
+
+    Infinite logits and log-scales of -inf become finite ones that look the same. Other rows that
+    the renderer would cull are dropped.
+    """
+    table = _checked(splats)
+    count = len(table["means"])
+    logits, log_scales = table["opacities"], table["scales"]
+    mended = logits.isinf() | log_scales.isneginf().any(-1)
+    table["opacities"] = torch.where(logits.isinf(), logits.sign() * _LARGEST_LOGIT, logits)
+    table["scales"] = log_scales.masked_fill(log_scales.isneginf(), _SMALLEST_LOG_SCALE)
+
+    keep = table["quats"].norm(dim=-1) >= _MIN_QUAT_NORM
+    for tensor in (*table.values(), table["scales"].exp()):
+        keep &= (tensor.abs() <= _MAX_MAGNITUDE).unsqueeze(-1).flatten(1).all(-1)
+    written = int(keep.sum())
+    if not written:
+        raise InputError(
+            f"None of the {count:,} Gaussians can be drawn, so nothing was written. "
+            "Export from an earlier checkpoint."
+        )
+
+    counts = {"written": written, "dropped": count - written, "mended": int((mended & keep).sum())}
+    if counts["dropped"] or counts["mended"]:
+        warn(
+            f"Of {count:,} Gaussians, the export dropped {counts['dropped']:,} with non-finite "
+            f"values or zero quaternions, and mended {counts['mended']:,} with infinite opacity "
+            "logits or log-scales."
+        )
+    return {name: tensor[keep] for name, tensor in table.items()}, counts

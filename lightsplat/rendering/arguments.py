@@ -1,0 +1,97 @@
+"""Checks on `rasterization()`'s arguments. Every error names the argument."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightsplat.errors import InputError, UnsupportedError
+
+# gsplat's options that some or all backends lack, each with the value that asks for nothing.
+NEUTRAL_OPTIONS: dict[str, object] = {
+    "tile_size": 16,
+    "channel_chunk": 32,
+    "segmented": False,
+    "sparse_grad": False,
+    "distributed": False,
+    "camera_model": "pinhole",
+    "covars": None,
+    "with_ut": False,
+    "with_eval3d": False,
+    "radial_coeffs": None,
+    "tangential_coeffs": None,
+    "thin_prism_coeffs": None,
+    "ftheta_coeffs": None,
+    "rolling_shutter": None,
+    "viewmats_rs": None,
+}
+
+
+def refuse_options(backend: str, supported: Sequence[str], given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        neutral = NEUTRAL_OPTIONS[name]
+        if name == "rolling_shutter" and getattr(value, "name", None) == "GLOBAL":
+            continue
+        if name not in supported and (value is not None if neutral is None else value != neutral):
+            raise UnsupportedError(
+                f"backend={backend!r} does not have gsplat's `{name}` option. "
+                f"Leave it at {neutral!r}, or call gsplat directly."
+            )
+
+
+def full_precision(name: str, value: object) -> Tensor:
+    """The argument as a float32 or float64 tensor. What autocast has narrowed is widened again."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        raise InputError(f"`{name}` must be a dense tensor, but it is a {type(value).__name__}.")
+    if value.dtype in (torch.float32, torch.float64):
+        return value
+    if value.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(
+        value.device.type
+    ):
+        return value.float()
+    raise InputError(f"`{name}` is {value.dtype}. Convert it to float32 with `.float()`.")
+
+
+def matching(name: str, value: object, means: Tensor, *shapes: Sequence[int | str]) -> Tensor:
+    """The argument, on `means`' device and dtype and of one of `shapes`; a letter is any size."""
+    tensor = full_precision(name, value)
+    if tensor.device != means.device or tensor.dtype != means.dtype:
+        raise InputError(
+            f"`{name}` is {tensor.dtype} on {tensor.device}, but `means` is {means.dtype} on "
+            f"{means.device}. Give all the tensors one dtype and device."
+        )
+    for shape in shapes:
+        if len(shape) == tensor.ndim and all(
+            isinstance(wanted, str) or wanted == size
+            for wanted, size in zip(shape, tensor.shape, strict=True)
+        ):
+            return tensor
+    wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+    raise InputError(f"`{name}` has shape {list(tensor.shape)}. It must be {wanted}.")
+
+
+def color_parts(
+    colors: Tensor | Sequence[Tensor], sh_degree: int | None, means: Tensor, cameras: int
+) -> list[Tensor]:
+    """The colours as one tensor, or as SH coefficients in one or two."""
+    *batch, count, _ = means.shape
+    rows: list[tuple[int, ...]] = [(*batch, count), (*batch, cameras, count)]
+    if sh_degree is None:
+        features = matching("colors", colors, means, *[(*row, "D") for row in rows])
+        if not features.shape[-1]:
+            raise InputError("`colors` has no channels. Give it one, or use render_mode='D'.")
+        return [features]
+
+    if isinstance(colors, tuple | list) and len(colors) == 2:
+        first = matching("colors[0]", colors[0], means, *[(*row, 1, 3) for row in rows])
+        parts = [first, matching("colors[1]", colors[1], means, (*first.shape[:-2], "K", 3))]
+    else:
+        parts = [matching("colors", colors, means, *[(*row, "K", 3) for row in rows])]
+    given, needed = sum(part.shape[-2] for part in parts), (sh_degree + 1) ** 2
+    if given < needed:
+        raise InputError(
+            f"`colors` has {given} coefficients for each Gaussian, but `sh_degree`={sh_degree} "
+            f"needs {needed}. Lower `sh_degree`, or pass more."
+        )
+    return parts

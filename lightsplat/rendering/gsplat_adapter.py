@@ -1,0 +1,182 @@
+"""gsplat's CUDA kernels, shielded from the inputs that break them. Footprints are conics here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightsplat.errors import UnsupportedError
+from lightsplat.rendering import reference
+from lightsplat.rendering.conventions import (
+    FRUSTUM_MARGIN,
+    check_intersections,
+    count_intersections,
+)
+from lightsplat.rendering.stages import AbsgradSink, Camera, Gaussians, Settings, Splats
+
+# gsplat takes a determinant as xx * yy - xy^2 in float32. Where xx * yy is this many times the
+# result, that is about 1% off, and it turns negative soon after.
+_MAX_CANCELLATION = 1e5
+
+# In pixels. A larger splat looks the same, but overflows gsplat's radii and gradients.
+_MAX_SIGMA = 1e7
+
+
+def load_gsplat() -> Any:
+    """Import gsplat and its kernels, which it compiles on first use."""
+    try:
+        import gsplat
+        from gsplat.cuda._backend import _C as kernels
+    except (ImportError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"gsplat's CUDA kernels did not load ({error}). Install gsplat 1.5.3 and a CUDA "
+            "toolkit that matches torch's, or render on the CPU."
+        ) from error
+    if kernels is None:
+        raise UnsupportedError(
+            "gsplat found no CUDA toolkit to build its kernels with. Put nvcc on the PATH, "
+            "install a prebuilt gsplat wheel, or render on the CPU."
+        )
+    return gsplat
+
+
+def _where(rows: Tensor, values: Tensor, otherwise: float) -> Tensor:
+    return torch.where(rows.view(-1, *[1] * (values.ndim - 1)), values, otherwise)
+
+
+@torch.no_grad()
+def _screen(gaussians: Gaussians, camera: Camera, settings: Settings) -> tuple[Tensor, ...]:
+    """The rows [N] that gsplat may see, the rows [N] that are bad, and the largest scales [N]."""
+    bad = gaussians.bad_rows(settings.sh_degree)
+    depths = (gaussians.means * camera.viewmat[2, :3]).sum(-1) + camera.viewmat[2, 3]
+    usable = ~bad & (depths >= settings.near_plane)
+
+    # A bound on pixels per world unit picks out the few rows that need a float64 look.
+    reach = camera.K[:2, 2].abs().max() + (1 + FRUSTUM_MARGIN) * max(
+        settings.width, settings.height
+    )
+    stretch = camera.viewmat[:3, :3].norm(dim=-1).max()
+    zoom = stretch * (camera.K.diagonal()[:2].max() + reach) / depths
+    sigmas = gaussians.scales.abs().amax(-1) * zoom
+    suspects = (usable & (sigmas.square() > _MAX_CANCELLATION * settings.eps2d)).nonzero()[:, 0]
+    largest_scales = torch.where(usable, _MAX_SIGMA / zoom, 1)
+    if len(suspects):
+        ellipses = reference.project_ellipses(gaussians, suspects, camera, settings)
+        radii, too_large = reference.judge(ellipses, settings)
+        limits = largest_scales[:, None]
+        shrunk = gaussians._replace(scales=gaussians.scales.clamp(-limits, limits))
+        ellipses = reference.project_ellipses(shrunk, suspects, camera, settings)
+        needle = (ellipses.spreads[:, 0] / ellipses.footprints[:, 0]) ** 2 > _MAX_CANCELLATION
+        drawn = radii[:, 0] > 0
+        bad[suspects] = too_large | (drawn & needle)
+        usable[suspects] = drawn & ~needle
+    return usable, bad, largest_scales
+
+
+def project(gaussians: Gaussians, camera: Camera, settings: Settings) -> tuple[Splats, Tensor]:
+    if not len(gaussians.means):  # gsplat would divide by zero on the host
+        splats, bad = reference.project(gaussians, camera, settings)
+        return Splats(splats.radii, *(field.float() for field in splats[1:])), bad
+
+    gsplat = load_gsplat()
+    usable, bad, largest_scales = _screen(gaussians, camera, settings)
+    # The other rows become harmless ones, which gsplat culls for their zero opacity.
+    means, opacities = _where(usable, gaussians.means, 0), _where(usable, gaussians.opacities, 0)
+    limits = largest_scales[:, None]
+    projected = gsplat.fully_fused_projection(
+        means=means,
+        covars=None,
+        quats=_where(usable, gaussians.quats, 1),
+        scales=_where(usable, gaussians.scales, 0).clamp(-limits, limits),
+        viewmats=camera.viewmat[None],
+        Ks=camera.K[None],
+        width=settings.width,
+        height=settings.height,
+        eps2d=settings.eps2d,
+        near_plane=settings.near_plane,
+        far_plane=settings.far_plane,
+        radius_clip=settings.radius_clip,
+        packed=False,
+        calc_compensations=settings.antialiased,
+        opacities=opacities,
+    )
+    radii, means2d, depths, conics, compensations = (p if p is None else p[0] for p in projected)
+
+    # gsplat leaves the outputs of culled rows uninitialised.
+    drawn = (radii > 0).all(-1)
+    if settings.antialiased:
+        opacities = opacities * _where(drawn, compensations, 0)
+    colors = means.new_zeros(len(means), 0)
+    if settings.sh_degree is not None:
+        colors = gsplat.spherical_harmonics(
+            degrees_to_use=settings.sh_degree,
+            dirs=_where(drawn, means - camera.eye, 1),
+            coeffs=_where(drawn, gaussians.coefficients(settings.sh_degree), 0),
+            masks=drawn,
+        )
+        colors = (_where(drawn, colors, 0) + 0.5).clamp(min=0)
+    fields = (radii, means2d, depths, conics, opacities, colors)
+    return Splats(*(_where(drawn, field, 0) for field in fields)), bad
+
+
+def _draw_nothing(
+    splats: Splats, backgrounds: Tensor | None, settings: Settings, absgrad: AbsgradSink | None
+) -> tuple[Tensor, Tensor]:
+    zero = torch.stack([field[:0].sum() for field in splats[1:]]).sum()  # keeps the graph whole
+    shape = (len(splats.colors), settings.height, settings.width)
+    colors = zero + splats.colors.new_zeros(*shape, splats.colors.shape[-1])
+    if backgrounds is not None:
+        colors = colors + backgrounds[:, None, None]
+    if absgrad is not None:
+        absgrad(torch.zeros_like(splats.means2d))
+    return colors, zero + splats.colors.new_zeros(*shape, 1)
+
+
+def blend(
+    splats: Splats, backgrounds: Tensor | None, settings: Settings, absgrad: AbsgradSink | None
+) -> tuple[Tensor, Tensor]:
+    width, height, tile = settings.width, settings.height, settings.tile_size
+    count = count_intersections(splats.means2d, splats.radii, width, height, tile)
+    check_intersections(count, width, height)
+    if count == 0:
+        return _draw_nothing(splats, backgrounds, settings, absgrad)
+
+    gsplat = load_gsplat()
+    grid = {"tile_width": -(-width // tile), "tile_height": -(-height // tile)}
+    _, keys, splat_ids = gsplat.isect_tiles(
+        means2d=splats.means2d,
+        radii=splats.radii,
+        depths=splats.depths,
+        tile_size=tile,
+        segmented=settings.segmented,
+        **grid,
+    )
+    offsets = gsplat.isect_offset_encode(isect_ids=keys, n_images=len(splats.radii), **grid)
+
+    # gsplat leaves `absgrad` on the very tensor that it was given. A hook on that tensor which
+    # referred to it would never be freed, so the tensor's attributes are shared instead.
+    means2d = splats.means2d.clone(memory_format=torch.contiguous_format)
+    if absgrad is not None and means2d.requires_grad:
+        attributes = means2d.__dict__
+        means2d.register_hook(lambda _: absgrad(attributes["absgrad"]))
+
+    # Magnitudes do not add up over chunks of channels, so absgrad needs all of them at once.
+    channels = splats.colors.shape[-1]
+    chunk = channels if absgrad is not None else settings.channel_chunk
+    parts = [
+        gsplat.rasterize_to_pixels(
+            means2d=means2d,
+            conics=splats.footprints,
+            colors=splats.colors[..., at : at + chunk],
+            opacities=splats.opacities,
+            image_width=width,
+            image_height=height,
+            tile_size=tile,
+            isect_offsets=offsets,
+            flatten_ids=splat_ids,
+            backgrounds=None if backgrounds is None else backgrounds[..., at : at + chunk],
+            absgrad=absgrad is not None,
+        )
+        for at in range(0, channels, chunk)
+    ]
+    return torch.cat([colors for colors, _ in parts], -1), parts[0][1]
