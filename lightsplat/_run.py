@@ -41,7 +41,7 @@ def steps_done(trainer: Trainer) -> int:
     then counts once for each optimiser."""
     if trainer.lightning_module.automatic_optimization:
         return trainer.global_step
-    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
 
 
 def total_steps(trainer: Trainer) -> int:

@@ -25,7 +25,7 @@ class SceneModule(LightningModule):
     def meet_scene(self, data: SceneDataModule) -> None:
         """Called in set-up. A module that has not been fitted yet takes the data's frame here."""
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined, misc]
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
         # The last moment at which a bare Trainer differs from one with max_epochs=1000.
         if trainer is not None and trainer.state.fn == "fit":

@@ -170,7 +170,7 @@ class SplatModule(SceneModule):
         )
 
     def _densifier(self) -> DensificationScheduler | None:
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = self.trainer.callbacks
         return next((c for c in callbacks if isinstance(c, DensificationScheduler)), None)
 
     def meet_scene(self, data: SceneDataModule) -> None:

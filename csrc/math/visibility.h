@@ -23,7 +23,7 @@ LS_INLINE Verdict judge(const Viewport &viewport, const T *mean, T depth, const 
         inverse_width_squared <= T(1 / (kMinSigma * kMinSigma))))
     return Verdict::kUnseen;
 
-  const T extent = std::sqrt(2 * greater(std::log(float(opacity * 255)), 0.f));
+  const T extent = std::sqrt(2 * greater(std::log(opacity * 255), T(0)));
   const T size[2] = {T(viewport.width), T(viewport.height)};
   T radius[2];
   for (int i = 0; i < 2; ++i) {

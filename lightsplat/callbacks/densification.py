@@ -22,7 +22,7 @@ RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "mcmc": MCMCRule}
 
 
 class DensificationScheduler(Callback):
-    """Adds and removes Gaussians during training, in any module that has `splats` and `render_info`.
+    """Adds and removes Gaussians during training, in any module with `splats` and `render_info`.
 
     Args:
         rule: "adaptive", "mcmc", or a `lightsplat.densification.Rule` with options of its own.

@@ -61,9 +61,9 @@ def find_casualties(splats: Table, min_opacity: float, max_scale: float) -> Casu
     oversized = rest & (splats["scales"].amax(-1).exp() > max_scale)
     if oversized.sum() > _MAX_SHARE * rest.sum():
         warn(
-            f"{int(oversized.sum()):,} of {count:,} Gaussians have scales over {max_scale:.3g}, too "
-            "large for the scene. Pruning would empty it, so they are kept. Check that `scales` "
-            "holds logarithms, and that `scene_scale` is the scene's size."
+            f"{int(oversized.sum()):,} of {count:,} Gaussians have scales over {max_scale:.3g}, "
+            "too large for the scene. Pruning would empty it, so they are kept. Check that "
+            "`scales` holds logarithms, and that `scene_scale` is the scene's size."
         )
         oversized, spared = nobody, oversized
 

@@ -11,9 +11,9 @@ def image_scores(render: Tensor, target: Tensor) -> dict[str, Tensor]:
         structural_similarity_index_measure,
     )
 
-    pair = [image.float().permute(0, 3, 1, 2) for image in (render, target)]
+    x, y = (image.float().permute(0, 3, 1, 2) for image in (render, target))
     with torch.autocast(render.device.type, enabled=False):
-        psnr = peak_signal_noise_ratio(*pair, data_range=1.0, reduction="none", dim=(1, 2, 3))
-        ssim = structural_similarity_index_measure(*pair, data_range=1.0, reduction="none")
+        psnr = peak_signal_noise_ratio(x, y, data_range=1.0, reduction="none", dim=(1, 2, 3))
+        ssim = structural_similarity_index_measure(x, y, data_range=1.0, reduction="none")
     assert isinstance(ssim, Tensor)
     return {"psnr": psnr.reshape(-1), "ssim": ssim.reshape(-1)}

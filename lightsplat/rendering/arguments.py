@@ -76,7 +76,7 @@ def color_parts(
 ) -> list[Tensor]:
     """The colours as one tensor, or as SH coefficients in one or two."""
     *batch, count, _ = means.shape
-    rows: list[tuple[int, ...]] = [(*batch, count), (*batch, cameras, count)]
+    rows: list[tuple[Any, ...]] = [(*batch, count), (*batch, cameras, count)]
     if sh_degree is None:
         features = matching("colors", colors, means, *[(*row, "D") for row in rows])
         if not features.shape[-1]:

@@ -100,12 +100,12 @@ def project(gaussians: Gaussians, camera: Camera, settings: Settings) -> tuple[S
         calc_compensations=settings.antialiased,
         opacities=opacities,
     )
-    radii, means2d, depths, conics, compensations = (p if p is None else p[0] for p in projected)
+    radii, means2d, depths, conics = (field[0] for field in projected[:4])
 
     # gsplat leaves the outputs of culled rows uninitialised.
     drawn = (radii > 0).all(-1)
     if settings.antialiased:
-        opacities = opacities * _where(drawn, compensations, 0)
+        opacities = opacities * _where(drawn, projected[4][0], 0)
     colors = means.new_zeros(len(means), 0)
     if settings.sh_degree is not None:
         colors = gsplat.spherical_harmonics(

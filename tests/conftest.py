@@ -1,0 +1,83 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from lightsplat import _native
+from support import fake_gsplat
+from support.scenes import CAPTURES, Renderer
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def _use_cores_from(folder):
+    """Swap in another build of the kernels, such as the sanitised one."""
+    names = []
+    for path in sorted(folder.glob("_core_*.so")):
+        stem = path.name.split(".")[0]
+        spec = importlib.util.spec_from_file_location(f"lightsplat._native.{stem}", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        names.append(stem.removeprefix("_core_"))
+    runnable = tuple(name for name in (*_native.instruction_sets(), "wide") if name in names)
+    _native.instruction_sets = lambda: runnable
+
+
+if cores := os.environ.get("LIGHTSPLAT_TEST_CORES"):
+    _use_cores_from(Path(cores))
+
+NATIVE = [f"native-{name}" for name in _native.instruction_sets()]
+GSPLAT = ["gsplat-fake", pytest.param("gsplat-cuda", marks=pytest.mark.gpu)]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+        if item.get_closest_marker("captures") and not CAPTURES.is_dir():
+            item.add_marker(pytest.mark.skip(reason=f"no captures in {CAPTURES}"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def _renderer(request, monkeypatch):
+    backend, _, variant = request.param.partition("-")
+    if backend == "native":
+        monkeypatch.setenv("LIGHTSPLAT_ISA", variant)
+    if variant == "fake":
+        fake_gsplat.install(monkeypatch)
+    return Renderer(backend, "cuda" if variant == "cuda" else "cpu")
+
+
+@pytest.fixture(params=[*NATIVE, *GSPLAT, "reference"])
+def render(request, monkeypatch):
+    """Every backend."""
+    return _renderer(request, monkeypatch)
+
+
+@pytest.fixture(params=NATIVE)
+def native(request, monkeypatch):
+    """Every build of the native kernels that this machine runs."""
+    return _renderer(request, monkeypatch)
+
+
+@pytest.fixture(params=GSPLAT)
+def gsplat_render(request, monkeypatch):
+    return _renderer(request, monkeypatch)
