@@ -19,117 +19,139 @@ enum Plane { kTransmittance, kBehind, kStop, kPixelGradient };
 template <int FixedChannels, bool AbsGrad> class TileUnblender {
 public:
   TileUnblender(const BlendSetup &blend, int64_t index, Floats *scratch, const float *v_image,
-                const float *v_alpha)
-      : setup(blend), tile(blend, index), planes(reinterpret_cast<float *>(scratch)),
-        spare_sums(scratch + (kPixelGradient + channels()) * kTileVectors) {
+                const float *v_alpha, float *all_slots)
+      : setup(blend), tile(blend, index), state(scratch),
+        spare_sums(scratch + planes() * kTileVectors), slots(all_slots) {
     const TileEnd &end = setup.ends[index];
-    if (tile.width * tile.height < kTilePixels)
-      std::fill_n(planes, (kPixelGradient + channels()) * kTilePixels, 0.f);
-    std::memcpy(planes + kTransmittance * kTilePixels, end.transmittance, sizeof end.transmittance);
-    std::memcpy(planes + kStop * kTilePixels, end.stop, sizeof end.stop);
+    if (tile.width * tile.height < kTilePixels) std::fill(state, spare_sums, Floats{});
+    for (int at = 0; at < kTilePixels; at += kLanes) {
+      Floats *pixels = state + at / kLanes * planes();
+      pixels[kTransmittance] = load(end.transmittance + at);
+      pixels[kStop] = Floats(load<Ints>(end.stop + at));
+    }
     tile.for_each_pixel(setup.grid.width, [&](int inner, int64_t outer) {
+      float *pixel = reinterpret_cast<float *>(state) + Tile::place(inner, planes());
       float behind = v_alpha ? -v_alpha[outer] : 0;
       for (int c = 0; c < channels(); ++c) {
         const float v = v_image[outer * channels() + c];
-        planes[(kPixelGradient + c) * kTilePixels + inner] = v;
+        pixel[(kPixelGradient + c) * kLanes] = v;
         if (setup.background) behind += v * setup.background[c];
       }
-      planes[kBehind * kTilePixels + inner] = behind;
+      pixel[kBehind * kLanes] = behind;
     });
   }
 
-  void unblend(float *slots) {
-    const int stride = slot_size(channels());
-    for (int32_t position = tile.size - 1; position >= 0; --position) {
-      tile.prefetch(setup, position - kPrefetchDistance);
-      const Entry &entry = tile.entries[position];
-      const Stamp &stamp = setup.stamps[entry.splat];
-      const int64_t within =
-          int64_t(tile.tile_y - stamp.tile_y) * stamp.tiles_across + tile.tile_x - stamp.tile_x;
-      float *slot = slots + (stamp.first_slot + within) * stride;
-      uint32_t columns = 0;
-      for (int column = 0; column < kColumns; ++column)
-        columns |= uint32_t(entry.end_row[column] != 0) << column;
-      if (!columns)
-        std::fill_n(slot, stride, 0.f);
-      else if (may_be_capped(stamp))
-        unblend_entry<true>(stamp, position, columns, slot);
-      else
-        unblend_entry<false>(stamp, position, columns, slot);
+  void unblend() {
+    RunBatch batch;
+    for (int32_t position = tile.size - 1; position >= 0;) {
+      for (; position >= 0 && !batch.full(); --position) {
+        tile.prefetch(setup, position - kPrefetchDistance);
+        const Entry entry = tile.entries[position];
+        const Stamp &stamp = setup.stamps[entry.splat];
+        for (int at = 0; at < slot_size(channels()); at += 4) store(slot_of(stamp) + at, Floats4{});
+        batch.add(stamp, entry, position);
+      }
+      batch.drain(setup.stamps, tile, [&](const Run &run, const Stamp &stamp) LS_LAMBDA_INLINE {
+        may_be_capped(stamp) ? unblend_run<true>(run, stamp) : unblend_run<false>(run, stamp);
+      });
     }
   }
 
 private:
   const BlendSetup &setup;
   const Tile tile;
-  float *const planes;
+  Floats *const state;
   Floats *const spare_sums; // for the colour, when it has too many channels for registers
+  float *const slots;
 
   int channels() const { return FixedChannels ? FixedChannels : setup.channels; }
+  int planes() const { return kPixelGradient + channels(); }
 
-  template <bool Capped>
-  LS_INLINE void unblend_entry(const Stamp stamp, int32_t position, uint32_t columns, float *slot) {
-    const Entry &entry = tile.entries[position];
-    const int count = channels(), padded_count = slot_size(count) - kSums;
-    const float *color = setup.colors + int64_t(entry.splat) * count;
+  float *slot_of(const Stamp &s) const {
+    const int64_t within =
+        int64_t(tile.tile_y - s.tile_y) * s.tiles_across + tile.tile_x - s.tile_x;
+    return slots + (s.first_slot + within) * slot_size(channels());
+  }
+
+  template <bool Capped> LS_INLINE void unblend_run(const Run &run, const Stamp &stamp) {
+    // Copies, because the compiler must assume that the stores below could change the originals.
+    const int count = channels(), padded_count = slot_size(count) - kSums, end_row = run.end_row;
+    const float *color = setup.colors + int64_t(run.splat) * count;
     float fixed_color[FixedChannels + 1];
     if constexpr (FixedChannels > 0) std::copy_n(color, count, fixed_color), color = fixed_color;
-    Floats sum[kSums] = {}, fixed_sums[4];
+    const float ratio_change = stamp.ratio_change, du = kRowsPerVector * stamp.u_dy;
+    const Ints position = spread<Ints>(run.position);
+    Falloff falloff = run.falloff;
+
+    Floats fixed_sums[4];
     Floats *v_color = FixedChannels ? fixed_sums : spare_sums;
     for (int c = 0; c < padded_count; ++c) v_color[c] = Floats{};
+    // Running sums of running sums give g's moments down the column with no multiplication.
+    Floats once = {}, twice = {}, thrice = {}, abs_x = {}, abs_y = {};
+    const Offsets top(stamp, tile, run.column, run.first_row);
     const float v_dy_squared = stamp.v_dy * stamp.v_dy;
+    const float slope_y_change = du * stamp.u_dy + kRowsPerVector * v_dy_squared;
+    Floats u = top.u, slope_y = top.u * stamp.u_dy + top.dy * v_dy_squared;
 
-    for (; columns; columns &= columns - 1) {
-      const int column = __builtin_ctz(columns);
-      const int first = entry.first_row[column], last = entry.end_row[column];
-      float *pixels = planes + Tile::offset(column, first);
-      ColumnWalk walk(stamp, tile, column, first);
-      for (int row = first; row < last; row += kRowsPerVector, pixels += kLanes, walk.advance()) {
-        const Ints open = position < Ints(load(pixels + kStop * kTilePixels));
-        const Floats uncapped = keep(open, walk.alpha());
-        const Floats alpha = Capped ? lesser(uncapped, spread(float(kMaxAlpha))) : uncapped;
-        const Floats before = load(pixels + kTransmittance * kTilePixels) / (1 - alpha);
-        const Floats weight = alpha * before, behind = load(pixels + kBehind * kTilePixels);
-        Floats contrast = -behind;
-        for (int c = 0; c < count; ++c) {
-          const Floats v = load(pixels + (kPixelGradient + c) * kTilePixels);
-          contrast += v * color[c];
-          v_color[c] += v * weight;
-        }
-        store(pixels + kTransmittance * kTilePixels, before);
-        store(pixels + kBehind * kTilePixels, behind + alpha * contrast);
-
-        Floats g = weight * contrast;
-        if constexpr (Capped) g = keep(uncapped <= float(kMaxAlpha), g);
-        const Floats u = walk.u(), gu = g * u, gy = g * walk.dy;
-        sum[kG] += g, sum[kGU] += gu, sum[kGY] += gy;
-        sum[kGUU] += gu * u, sum[kGUY] += gu * walk.dy, sum[kGYY] += gy * walk.dy;
-        if constexpr (AbsGrad) {
-          sum[kAbsX] += magnitude(gu);
-          sum[kAbsY] += magnitude(gu * stamp.u_dy + gy * v_dy_squared);
-        }
+    int row = run.first_row;
+    Floats *pixels = state + Tile::pixel(run.column, row) / kLanes * planes();
+    do {
+      const Floats uncapped = keep(position < Ints(pixels[kStop]), falloff.next(ratio_change));
+      const Floats alpha = Capped ? lesser(uncapped, spread(float(kMaxAlpha))) : uncapped;
+      const Floats before = pixels[kTransmittance] / (1 - alpha), weight = alpha * before;
+      Floats contrast = -pixels[kBehind];
+      for (int c = 0; c < count; ++c) {
+        contrast += pixels[kPixelGradient + c] * color[c];
+        v_color[c] += pixels[kPixelGradient + c] * weight;
       }
-    }
-    store(slot, sums(sum[0], sum[1], sum[2], sum[3]));
-    store(slot + 4, sums(sum[4], sum[5], sum[6], sum[7]));
+      pixels[kTransmittance] = before;
+      pixels[kBehind] += alpha * contrast;
+
+      Floats g = weight * contrast;
+      if constexpr (Capped) g = keep(uncapped <= float(kMaxAlpha), g);
+      thrice += twice, twice += once, once += g;
+      if constexpr (AbsGrad) {
+        abs_x += magnitude(g * u), abs_y += magnitude(g * slope_y);
+        u += du, slope_y += slope_y_change;
+      }
+      pixels += kPixelGradient + count;
+    } while ((row += kRowsPerVector) < end_row);
+
+    // With m counting vectors up from the last one, these are the sums of g m and g m^2.
+    const Floats gm = twice, gmm = 2 * thrice + twice;
+    const float dy = kRowsPerVector, steps = float(row - run.first_row) / dy - 1;
+    const Floats last_u = top.u + steps * du, last_y = top.dy + steps * dy;
+    const Floats gu = last_u * once - du * gm, gum = last_u * gm - du * gmm;
+    const Floats gy = last_y * once - dy * gm, gym = last_y * gm - dy * gmm;
+    float *const slot = slot_of(stamp);
+    const auto add = [&](int at, Floats4 x) { store(slot + at, load<Floats4>(slot + at) + x); };
+    add(kG, sums(once, gu, gy, last_u * gu - du * gum));
+    add(kGUY, sums(last_y * gu - dy * gum, last_y * gy - dy * gym, abs_x, abs_y));
     for (int c = 0; c < padded_count; c += 4)
-      store(slot + kSums + c, sums(v_color[c], v_color[c + 1], v_color[c + 2], v_color[c + 3]));
+      add(kSums + c, sums(v_color[c], v_color[c + 1], v_color[c + 2], v_color[c + 3]));
   }
 };
 
-// From a splat's slots to its gradients. `total` is scratch of one slot's size.
+// From a splat's slots to its gradients.
+template <int FixedChannels>
 LS_INLINE void gather_splat(const BlendSetup &setup, const SplatArrays<const float> &splats,
-                            int64_t row, const float *slots, float *total,
-                            const SplatArrays<float> &v, float *absgrad) {
+                            int64_t row, const float *slots, const SplatArrays<float> &v,
+                            float *absgrad) {
   const Stamp &s = setup.stamps[row];
-  const int stride = slot_size(setup.channels);
-  for (int at = 0; at < stride; at += 4) {
-    Floats4 part = {};
-    for (int64_t slot = s.first_slot; slot < s.first_slot + s.tile_count(); ++slot)
-      part += load<Floats4>(slots + slot * stride + at);
-    store(total + at, part);
+  const int channels = FixedChannels ? FixedChannels : setup.channels, stride = slot_size(channels);
+  const int64_t begin = int64_t(s.first_slot) * stride, end = begin + s.tile_count() * stride;
+  Floats4 low = {}, high = {}, color = {};
+  for (int64_t at = begin; at < end; at += stride) {
+    low += load<Floats4>(slots + at), high += load<Floats4>(slots + at + 4);
+    color += load<Floats4>(slots + at + kSums);
   }
-  for (int c = 0; c < setup.channels; ++c) v.colors[row * setup.channels + c] = total[kSums + c];
+  for (int c = 0; c < std::min(channels, 4); ++c) v.colors[row * channels + c] = color[c];
+  for (int c = 4; c < channels; c += 4) {
+    color = Floats4{};
+    for (int64_t at = begin; at < end; at += stride) color += load<Floats4>(slots + at + kSums + c);
+    store(v.colors + row * channels + c, color, std::min(channels - c, 4));
+  }
+  const float total[kSums] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
 
   // log(alpha) = log(opacity) - log(2) * (u^2 + v^2). A splat in no tile has sums of zero.
   constexpr float k = 1.38629436112f; // 2 log(2)
@@ -161,17 +183,16 @@ void blend_backward(const BlendSetup &setup, const SplatArrays<const float> &spl
         setup.threads, setup.grid.count(), [&] { return std::vector<Floats>(scratch_size); },
         [&](int64_t index, std::vector<Floats> &scratch) {
           if (absgrad)
-            TileUnblender<fixed.value, true>(setup, index, scratch.data(), v_image, v_alpha)
-                .unblend(slots);
+            TileUnblender<fixed.value, true>(setup, index, scratch.data(), v_image, v_alpha, slots)
+                .unblend();
           else
-            TileUnblender<fixed.value, false>(setup, index, scratch.data(), v_image, v_alpha)
-                .unblend(slots);
+            TileUnblender<fixed.value, false>(setup, index, scratch.data(), v_image, v_alpha, slots)
+                .unblend();
         });
-  });
-  for_each_chunk(setup.threads, setup.count, 2048, [&](int64_t begin, int64_t end) {
-    std::vector<float> total(stride);
-    for (int64_t row = begin; row < end; ++row)
-      gather_splat(setup, splats, row, slots, total.data(), v_splats, absgrad);
+    for_each_chunk(setup.threads, setup.count, 2048, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row)
+        gather_splat<fixed.value>(setup, splats, row, slots, v_splats, absgrad);
+    });
   });
 }
 

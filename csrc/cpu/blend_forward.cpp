@@ -35,60 +35,59 @@ LS_INLINE void reached_rows(const Stamp &s, const Tile &tile, uint32_t (&rows)[k
   }
 }
 
+// The planes of a tile's scratch. A pixel's transmittance is zero once it has stopped.
+enum Plane { kTransmittance, kColor };
+
 template <int FixedChannels> class TileBlender {
 public:
-  // `scratch` holds 1 + channels planes of a tile.
-  TileBlender(const BlendSetup &blend, int64_t index, float *scratch)
-      : setup(blend), tile(blend, index), end(blend.ends[index]), live(scratch),
-        sums(scratch + kTilePixels) {
-    std::fill_n(scratch, (1 + channels()) * kTilePixels, 0.f);
+  TileBlender(const BlendSetup &blend, int64_t index, Floats *scratch)
+      : setup(blend), tile(blend, index), end(blend.ends[index]), state(scratch) {
     std::fill_n(end.transmittance, kTilePixels, 0.f);
     std::fill_n(end.stop, kTilePixels, tile.size);
-    tile.for_each_pixel(setup.grid.width, [&](int inner, int64_t) { live[inner] = 1; });
-    for (int column = 0; column < kColumns; ++column)
+    for (int column = 0; column < kColumns; ++column) {
       open_rows[column] = column * kColumnWidth < tile.width ? row_mask(0, tile.height) : 0;
+      for (int row = 0; row < kTileSize; row += kRowsPerVector) {
+        const Ints inside = (column * kColumnWidth + lane_indices() % kColumnWidth < tile.width) &
+                            (row + lane_indices() / kColumnWidth < tile.height);
+        Floats *pixels = state_at(column, row);
+        pixels[kTransmittance] = keep(inside, spread(1.f));
+        for (int c = 0; c < channels(); ++c) pixels[kColor + c] = Floats{};
+      }
+    }
   }
 
   void blend() {
-    for (int32_t position = 0; position < tile.size; ++position) {
-      tile.prefetch(setup, position + kPrefetchDistance);
-      Entry &entry = tile.entries[position];
-      const Stamp &stamp = setup.stamps[entry.splat];
-      uint32_t rows[kColumns], columns = 0, any_open = 0;
-      reached_rows(stamp, tile, rows);
-      for (int column = 0; column < kColumns; ++column) {
-        any_open |= open_rows[column];
-        rows[column] &= open_rows[column];
-        columns |= uint32_t(rows[column] != 0) << column;
+    RunBatch batch;
+    const auto open = [](uint32_t rows) { return rows != 0; };
+    for (int32_t position = 0;
+         position < tile.size && std::any_of(open_rows, open_rows + kColumns, open);) {
+      for (; position < tile.size && !batch.full(); ++position) {
+        tile.prefetch(setup, position + kPrefetchDistance);
+        Entry entry = tile.entries[position];
+        choose_rows(setup.stamps[entry.splat], entry);
+        batch.add(setup.stamps[entry.splat], entry, position);
+        tile.entries[position] = entry;
       }
-      if (!any_open) return;
-      for (; columns; columns &= columns - 1) {
-        const int column = __builtin_ctz(columns);
-        const int first = __builtin_ctz(rows[column]) / kRowsPerVector * kRowsPerVector;
-        const int last = kTileSize - __builtin_clz(rows[column]);
-        entry.first_row[column] = uint8_t(first), entry.end_row[column] = uint8_t(last);
-        if (may_be_capped(stamp))
-          blend_column<true>(stamp, position, column, first, last);
-        else
-          blend_column<false>(stamp, position, column, first, last);
-      }
+      batch.drain(setup.stamps, tile, [&](const Run &run, const Stamp &stamp) LS_LAMBDA_INLINE {
+        may_be_capped(stamp) ? blend_run<true>(run, stamp) : blend_run<false>(run, stamp);
+      });
     }
   }
 
   void write(float *image, float *alpha) {
     for (int at = 0; at < kTilePixels; at += kLanes) {
-      const Floats transmittance = load(end.transmittance + at) + load(live + at);
+      Floats *pixels = state + at / kLanes * planes();
+      const Floats transmittance = load(end.transmittance + at) + pixels[kTransmittance];
       store(end.transmittance + at, transmittance);
       if (!setup.background) continue;
-      for (int c = 0; c < channels(); ++c) {
-        float *sum = sums + c * kTilePixels + at;
-        store(sum, load(sum) + transmittance * setup.background[c]);
-      }
+      for (int c = 0; c < channels(); ++c)
+        pixels[kColor + c] += transmittance * setup.background[c];
     }
     tile.for_each_pixel(setup.grid.width, [&](int inner, int64_t outer) {
       alpha[outer] = 1 - end.transmittance[inner];
+      const float *pixel = reinterpret_cast<float *>(state) + Tile::place(inner, planes());
       for (int c = 0; c < channels(); ++c)
-        image[outer * channels() + c] = sums[c * kTilePixels + inner];
+        image[outer * channels() + c] = pixel[(kColor + c) * kLanes];
     });
   }
 
@@ -96,42 +95,55 @@ private:
   const BlendSetup &setup;
   const Tile tile;
   TileEnd &end;
-  float *const live; // transmittance while a pixel is open, then zero
-  float *const sums; // [channels, pixels]
-  uint32_t open_rows[kColumns];
+  Floats *const state;
+  uint32_t open_rows[kColumns]; // those with a pixel that has not stopped
 
   int channels() const { return FixedChannels ? FixedChannels : setup.channels; }
+  int planes() const { return kColor + channels(); }
+  Floats *state_at(int column, int row) const {
+    return state + Tile::pixel(column, row) / kLanes * planes();
+  }
 
-  template <bool Capped>
-  LS_INLINE void blend_column(const Stamp &stamp, int32_t position, int column, int first,
-                              int last) {
+  LS_INLINE void choose_rows(const Stamp &stamp, Entry &entry) const {
+    uint32_t reached[kColumns];
+    reached_rows(stamp, tile, reached);
+    for (int column = 0; column < kColumns; ++column) {
+      // The extra bits make an empty set of rows come out as first_row >= end_row.
+      const uint64_t rows = reached[column] & open_rows[column];
+      const int first = __builtin_ctzll(rows | uint64_t(1) << kTileSize);
+      entry.first_row[column] = uint8_t(first - first % kRowsPerVector);
+      entry.end_row[column] = uint8_t(63 - __builtin_clzll(rows << 1 | 1));
+    }
+  }
+
+  template <bool Capped> LS_INLINE void blend_run(const Run &run, const Stamp &stamp) {
     // Copies, because the compiler must assume that the stores below could change the originals.
-    const int count = channels();
-    const float *color = setup.colors + int64_t(tile.entries[position].splat) * count;
+    const int count = channels(), end_row = run.end_row;
+    const float *color = setup.colors + int64_t(run.splat) * count;
     float fixed_color[FixedChannels + 1];
     if constexpr (FixedChannels > 0) std::copy_n(color, count, fixed_color), color = fixed_color;
-    float *pixels = live + Tile::offset(column, first);
+    const float ratio_change = stamp.ratio_change;
+    Falloff falloff = run.falloff;
 
-    ColumnWalk walk(stamp, tile, column, first);
-    for (int row = first; row < last; row += kRowsPerVector, pixels += kLanes, walk.advance()) {
-      Floats alpha = walk.alpha();
+    int row = run.first_row;
+    Floats *pixels = state_at(run.column, row);
+    do {
+      Floats alpha = falloff.next(ratio_change);
       if constexpr (Capped) alpha = lesser(alpha, spread(float(kMaxAlpha)));
-      const Floats before = load(pixels);
+      const Floats before = pixels[kTransmittance];
       Floats weight = alpha * before, after = (1 - alpha) * before;
       const Ints closing = (after <= float(kMinTransmittance)) & (before > 0);
       if (__builtin_expect(any(closing), 0)) {
-        const int at = Tile::offset(column, row);
+        const int at = Tile::pixel(run.column, row);
         store(end.transmittance + at, closing ? before : load(end.transmittance + at));
-        store(end.stop + at, closing ? spread<Ints>(position) : load<Ints>(end.stop + at));
+        store(end.stop + at, closing ? spread<Ints>(run.position) : load<Ints>(end.stop + at));
         weight = keep(~closing, weight), after = keep(~closing, after);
-        if (!any(after > 0)) open_rows[column] &= ~row_mask(row, row + kRowsPerVector);
+        open_rows[run.column] &= any(after > 0) ? ~0u : ~row_mask(row, row + kRowsPerVector);
       }
-      store(pixels, after);
-      for (int c = 0; c < count; ++c) {
-        float *sum = pixels + (1 + c) * kTilePixels;
-        store(sum, load(sum) + weight * color[c]);
-      }
-    }
+      pixels[kTransmittance] = after;
+      for (int c = 0; c < count; ++c) pixels[kColor + c] += weight * color[c];
+      pixels += kColor + count;
+    } while ((row += kRowsPerVector) < end_row);
   }
 };
 
@@ -141,9 +153,9 @@ void blend_forward(const BlendSetup &setup, float *image, float *alpha) {
   with_fixed_channels(setup.channels, [&](auto fixed) {
     for_each_task(
         setup.threads, setup.grid.count(),
-        [&] { return std::vector<Floats>(size_t(1 + setup.channels) * kTileVectors); },
+        [&] { return std::vector<Floats>(size_t(kColor + setup.channels) * kTileVectors); },
         [&](int64_t index, std::vector<Floats> &scratch) {
-          TileBlender<fixed.value> blender(setup, index, reinterpret_cast<float *>(scratch.data()));
+          TileBlender<fixed.value> blender(setup, index, scratch.data());
           blender.blend();
           blender.write(image, alpha);
         });

@@ -19,8 +19,7 @@ struct Rows {
   int count;
 
   LS_INLINE Doubles gather(const float *array, int stride, int offset) const {
-    typedef float Narrow __attribute__((vector_size(4 * kDoubleLanes)));
-    Narrow x = {};
+    HalfFloats x = {};
     for (int lane = 0; lane < kDoubleLanes; ++lane) x[lane] = array[index[lane] * stride + offset];
     return __builtin_convertvector(x, Doubles);
   }
@@ -178,6 +177,7 @@ void forward_chunk(const ProjectSetup &setup, const GaussianArrays<const float> 
       for (int lane = 0; lane < rows.count; ++lane) {
         const Coefficients sh(setup, g, rows.index[lane]);
         Floats4 color = 0.5f + float(harmonics.basis[0][lane]) * load_rgb(sh.base, true);
+#pragma GCC unroll 16
         for (int k = 1; k < harmonics.kCount; ++k)
           color += float(harmonics.basis[k][lane]) *
                    load_rgb(sh.higher + 3 * (k - 1), k + 1 == harmonics.kCount);
@@ -199,21 +199,37 @@ LS_INLINE void colors_backward(const ProjectSetup &setup, const GaussianArrays<c
                                const float *v_colors, const GaussianArrays<float> &v_g,
                                Doubles *v_offset) {
   const auto harmonics = harmonics_at<Degree>(setup, mean);
-  Doubles v_basis[harmonics.kCount] = {};
-  for (int lane = 0; lane < rows.count; ++lane) {
+  Floats4 v_color[kDoubleLanes];
+  const float *higher[kDoubleLanes];
+  for (int lane = 0; lane < kDoubleLanes; ++lane) {
     const int64_t row = rows.index[lane];
-    const Floats4 v_color =
-        load_rgb(colors + 3 * row, true) > 0 ? load_rgb(v_colors + 3 * row, true) : Floats4{};
-    const Coefficients sh(setup, g, row);
-    const Coefficients v_sh(setup, v_g, row);
-    store(v_sh.base, float(harmonics.basis[0][lane]) * v_color, 3);
-    for (int k = 1; k < harmonics.kCount; ++k) {
-      // A fourth lane spills into the next coefficient, which is written straight after.
-      store(v_sh.higher + 3 * (k - 1), float(harmonics.basis[k][lane]) * v_color,
+    const Ints4 unclamped = load_rgb(colors + 3 * row, true) > 0;
+    v_color[lane] = lane < rows.count
+                        ? Floats4(unclamped & Ints4(load_rgb(v_colors + 3 * row, true)))
+                        : Floats4{};
+    higher[lane] = Coefficients(setup, g, row).higher;
+  }
+  for (int lane = 0; lane < rows.count; ++lane) {
+    const Coefficients v_sh(setup, v_g, rows.index[lane]);
+    const Floats4 v = v_color[lane];
+    store(v_sh.base, float(harmonics.basis[0][lane]) * v, 3);
+    // A fourth lane spills into the next coefficient, which is written straight after.
+#pragma GCC unroll 16
+    for (int k = 1; k < harmonics.kCount; ++k)
+      store(v_sh.higher + 3 * (k - 1), float(harmonics.basis[k][lane]) * v,
             k + 1 == harmonics.kCount ? 3 : 4);
-      const float *rgb = sh.higher + 3 * (k - 1);
-      v_basis[k][lane] = rgb[0] * v_color[0] + rgb[1] * v_color[1] + rgb[2] * v_color[2];
+  }
+
+  Doubles v_basis[harmonics.kCount];
+#pragma GCC unroll 16
+  for (int k = 1; k < harmonics.kCount; ++k) {
+    HalfFloats dots = {};
+    for (int lane = 0; lane < kDoubleLanes; ++lane) {
+      const float *rgb = higher[lane] + 3 * (k - 1);
+      dots[lane] =
+          rgb[0] * v_color[lane][0] + rgb[1] * v_color[lane][1] + rgb[2] * v_color[lane][2];
     }
+    v_basis[k] = __builtin_convertvector(dots, Doubles);
   }
   harmonics.backward(v_basis, v_offset);
 }

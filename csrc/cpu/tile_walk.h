@@ -27,15 +27,20 @@ struct Tile {
         entries(setup.entries + setup.tile_starts[index]),
         size(int32_t(setup.tile_starts[index + 1] - setup.tile_starts[index])) {}
 
-  static constexpr int offset(int column, int row) {
+  static constexpr int pixel(int column, int row) {
     return (column * kTileSize + row) * kColumnWidth;
+  }
+
+  // Scratch keeps all the planes of one vector of pixels together. This is a pixel's first float.
+  static constexpr int place(int pixel, int planes) {
+    return pixel / kLanes * kLanes * planes + pixel % kLanes;
   }
 
   // Calls visit(place in the tile, place in the image) for each pixel.
   template <class Visit> LS_INLINE void for_each_pixel(int image_width, Visit visit) const {
     for (int y = 0; y < height; ++y)
       for (int x = 0; x < width; x += kColumnWidth) {
-        const int inner = offset(x / kColumnWidth, y);
+        const int inner = pixel(x / kColumnWidth, y);
         const int64_t outer = int64_t(top + y) * image_width + left + x;
         for (int i = 0; i < std::min(kColumnWidth, width - x); ++i) visit(inner + i, outer + i);
       }
@@ -48,29 +53,89 @@ struct Tile {
   }
 };
 
-// One splat down one column, a vector of pixels at a time.
-struct ColumnWalk {
-  Floats dy, u_at_mean_row;
-  float u_dy, v_dy, peak;
+// A vector of pixels, relative to a splat.
+struct Offsets {
+  Floats u, dy;
 
-  LS_INLINE ColumnWalk(const Stamp &s, const Tile &tile, int column, int row)
-      : u_dy(s.u_dy), v_dy(s.v_dy), peak(s.peak) {
+  LS_INLINE Offsets(const Stamp &s, const Tile &tile, int column, int row) {
     const Floats lane_x = to_floats(lane_indices() % kColumnWidth) + 0.5f;
     const Floats lane_y = to_floats(lane_indices() / kColumnWidth) + 0.5f;
-    u_at_mean_row = s.u_dx * (lane_x + float(tile.left + column * kColumnWidth) - s.mean_x);
+    const Floats dx = lane_x + float(tile.left + column * kColumnWidth) - s.mean_x;
     dy = lane_y + float(tile.top + row) - s.mean_y;
+    u = s.u_dx * dx + s.u_dy * dy;
+  }
+};
+
+// A Gaussian down a column is a product of ratios that are themselves a geometric series, so each
+// vector costs two multiplications in place of an exponential.
+struct Falloff {
+  static constexpr float kScale = 0x1p118f; // centres the exponents' range in float32's
+  Floats scaled_alpha, ratio;
+
+  LS_INLINE void start(const Stamp &s, const Offsets &at) {
+    const Floats v = s.v_dy * at.dy;
+    const Floats exponent = s.peak - v * v - at.u * at.u;
+    const Floats held = lesser(exponent, spread(kHighestExponent));
+    scaled_alpha = keep(exponent > kLowestExponent, scaled_exp2(held, kScale * float(kMinAlpha)));
+    const float du = kRowsPerVector * s.u_dy, dv = kRowsPerVector * s.v_dy;
+    ratio = scaled_exp2(-2 * du * at.u - 2 * dv * v - (du * du + dv * dv), 1);
   }
 
-  LS_INLINE Floats u() const { return u_at_mean_row + u_dy * dy; }
+  // Alpha at this vector: zero under 1/255, and not yet capped. Moves on to the next.
+  LS_INLINE Floats next(float ratio_change) {
+    const Floats alpha =
+        keep(scaled_alpha >= kScale * float(kMinAlpha), scaled_alpha * (1 / kScale));
+    scaled_alpha *= ratio;
+    ratio += ratio * ratio_change;
+    return alpha;
+  }
+};
 
-  // Zero under 1/255, and not yet capped.
-  LS_INLINE Floats alpha() const {
-    const Floats across = u(), down = v_dy * dy;
-    const Floats exponent = peak - down * down - across * across;
-    return keep(exponent >= 0, scaled_exp2(exponent, float(kMinAlpha)));
+// One splat down part of one column.
+struct Run {
+  Falloff falloff;
+  int32_t position; // of the entry in its tile
+  uint32_t splat;
+  uint8_t column, first_row, end_row;
+};
+
+// Runs are short, and where each ends is unpredictable. Listing a batch of them and starting all
+// their falloffs first keeps that slow arithmetic from waiting on mispredicted branches.
+class RunBatch {
+public:
+  bool full() const { return size >= kTarget; }
+
+  LS_INLINE void add(const Stamp &stamp, const Entry &entry, int32_t position) {
+    const auto put = [&](int column, int first, int end) {
+      Run &run = runs[size];
+      run.position = position, run.splat = entry.splat, run.column = uint8_t(column);
+      run.first_row = uint8_t(first), run.end_row = uint8_t(end);
+      size += first < end;
+    };
+    if (__builtin_expect(stamp.smooth, 1)) {
+      for (int column = 0; column < kColumns; ++column)
+        put(column, entry.first_row[column], entry.end_row[column]);
+    } else {
+      for (int column = 0; column < kColumns; ++column)
+        for (int row = entry.first_row[column]; row < entry.end_row[column]; row += kRowsPerVector)
+          put(column, row, row + 1);
+    }
   }
 
-  LS_INLINE void advance() { dy += float(kRowsPerVector); }
+  // Calls visit(run, its stamp) in order, and empties the batch.
+  template <class Visit> LS_INLINE void drain(const Stamp *stamps, const Tile &tile, Visit visit) {
+    for (Run *run = runs; run < runs + size; ++run) {
+      const Stamp &stamp = stamps[run->splat];
+      run->falloff.start(stamp, Offsets(stamp, tile, run->column, run->first_row));
+    }
+    for (const Run *run = runs; run < runs + size; ++run) visit(*run, stamps[run->splat]);
+    size = 0;
+  }
+
+private:
+  static constexpr int kTarget = 32;
+  Run runs[kTarget + kTileVectors];
+  int64_t size = 0;
 };
 
 // Few splats are opaque enough to reach the cap on alpha, so the rest get loops without it.

@@ -32,6 +32,17 @@ int64_t gsplat_tiles_within(double center, double radius, int pixels) {
                  clamped(std::floor((center - radius) / 16), 0.0, tiles));
 }
 
+// Each row that is blended has a pixel inside the outline, where |u| and |v| are at most
+// sqrt(peak). That bounds how far outside the vector's other pixels can be.
+bool is_smooth(const Stamp &s) {
+  constexpr float kOutline = 2.9f, kSteepest = 1.6f, kFarthest = 1 << 17;
+  const float u = kOutline + (kColumnWidth - 1) * s.u_dx + (kRowsPerVector - 1) * std::abs(s.u_dy);
+  const float v = kOutline + (kRowsPerVector - 1) * s.v_dy;
+  return u * u + v * v < -kLowestExponent && s.peak < kHighestExponent && s.u_dx > 0 &&
+         std::abs(s.u_dy) < kSteepest && s.v_dy < kSteepest && std::abs(s.mean_x) < kFarthest &&
+         std::abs(s.mean_y) < kFarthest;
+}
+
 Stamp make_stamp(const TileGrid &grid, const SplatArrays<const float> &splats, int64_t row) {
   constexpr double kHalfLog2E = 0.72134752044448170368;
   const double sigma_x = splats.footprints[3 * row], shear = splats.footprints[3 * row + 1];
@@ -45,6 +56,10 @@ Stamp make_stamp(const TileGrid &grid, const SplatArrays<const float> &splats, i
   s.u_dx = float(u_dx), s.u_dy = float(-shear * u_dx);
   s.v_dy = float(std::sqrt(kHalfLog2E) / sigma_y);
   s.peak = std::log2(255 * splats.opacities[row]);
+  s.smooth = is_smooth(s);
+  const double curvature =
+      2 * kRowsPerVector * kRowsPerVector * (s.u_dy * s.u_dy + s.v_dy * s.v_dy);
+  s.ratio_change = float(std::exp2(-curvature) - 1);
 
   const double extent = kSlack * std::sqrt(s.peak * (1 / kHalfLog2E));
   s.inv_reach = float(inv_spread_x / extent);

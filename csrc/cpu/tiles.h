@@ -18,6 +18,9 @@ constexpr int kColumnWidth = kLanes < 8 ? kLanes : 8;
 constexpr int kColumns = kTileSize / kColumnWidth;
 constexpr int kRowsPerVector = kLanes / kColumnWidth;
 
+// While it is carried down a column, 255 * alpha stays between these powers of two.
+constexpr float kLowestExponent = -235, kHighestExponent = 8.05f;
+
 // A splat as blending wants it, in one cache line.
 struct Stamp {
   float mean_x, mean_y;
@@ -29,7 +32,10 @@ struct Stamp {
   uint32_t depth_order;
   uint32_t first_slot; // of its gradients: one slot for each of its tiles, row by row
   uint16_t tile_x, tile_y, tiles_across, tiles_down;
-  uint32_t padding[2];
+  // From one vector to the next down a column, alpha is multiplied by a ratio, and that ratio by
+  // 1 + ratio_change. A splat that is not `smooth` would leave float32's range that way.
+  float ratio_change;
+  bool smooth;
 
   int64_t tile_count() const { return int64_t(tiles_across) * tiles_down; }
 };
