@@ -33,7 +33,7 @@ class SceneModule(LightningModule):
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:
-        _refuse_unsupported(self.trainer)
+        refuse_unsupported(self.trainer)
         source = _run.data_source(self.trainer, stage)
         if source is self:
             source = getattr(self.trainer, "datamodule", None) or self._builtin_data
@@ -81,7 +81,7 @@ class SceneModule(LightningModule):
         return SceneDataModule()
 
 
-def _refuse_unsupported(trainer: Trainer) -> None:
+def refuse_unsupported(trainer: Trainer) -> None:
     device, precision = trainer.strategy.root_device, trainer.precision
     if device.type not in ("cpu", "cuda"):
         raise UnsupportedError(

@@ -96,6 +96,7 @@ class SplatModule(SceneModule):
         self._set_splats(initial.empty_splats(self.sh_degree))
         self.render_info: dict[str, Any] = {}
         self._bad_rows: Tensor | int = 0
+        self._first_step = 0
         self._resumed_length: int | None = None
 
     # What subclasses change.
@@ -141,9 +142,13 @@ class SplatModule(SceneModule):
         )
         loss = self.compute_loss(render, batch)
 
-        self.log("train/loss", loss, prog_bar=True, batch_size=count)
         self._bad_rows = self._bad_rows + self.render_info["n_bad_rows"]
-        if (step + 1) % max(1, self.trainer.log_every_n_steps) == 0 or step + 1 == total:
+        # Each `self.log` takes about half a millisecond, so most steps go without.
+        logged = (step + 1) % max(1, self.trainer.log_every_n_steps) == 0
+        milestone = logged or step in (self._first_step, total - 1)
+        if milestone or (step + 1) % 10 == 0:
+            self.log("train/loss", loss, prog_bar=True, batch_size=count)
+        if milestone:
             gaussians = float(len(self.splats["means"]))
             self.log("train/gaussians", gaussians, prog_bar=True, batch_size=count)
             self.log("train/bad_rows_culled", float(self._bad_rows), batch_size=count)
@@ -235,7 +240,7 @@ class SplatModule(SceneModule):
                 f"The checkpoint is from a run of {self._resumed_length:,} steps. The schedules "
                 f"are rescaled to {total:,}, from step {self.global_step:,} on."
             )
-        self._resumed_length = None
+        self._resumed_length, self._first_step = None, self.global_step
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, schedules.RunSchedule):
                 config.scheduler.refresh()

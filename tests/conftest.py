@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
-from lightsplat import _native
 from support import fake_gsplat
 from support.scenes import CAPTURES, Renderer
+
+from lightsplat import _native
 
 settings.register_profile(
     "seeded",

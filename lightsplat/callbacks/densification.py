@@ -121,7 +121,8 @@ class DensificationScheduler(Callback):
             warn(f"Keeping a random {cap:,} of the {count:,} Gaussians, to fit max_gaussians.")
             order = torch.randperm(count, generator=generator_for(run_seed(trainer), "cap", step))
             kept = order[:cap].sort().values.to(device)
-            rows.apply_edit(rows.RowEdit(kept, kept[:0]), splats, trainer.optimizers, statistics)
+            edit = rows.RowEdit(source=kept, fresh=kept[:0])
+            rows.apply_edit(edit, splats, trainer.optimizers, self._gradients.rows)
             self.counts["over_cap"] += count - cap
         # A checkpoint may have been saved between a step and this callback's turn.
         self._act(trainer, pl_module)
@@ -156,8 +157,7 @@ class DensificationScheduler(Callback):
             "step": self._step,
             "initial_count": self._initial_count,
             "measured_scale": self._measured_scale,
-            "gradients": {name: values.clone() for name, values in self._gradients.rows.items()},
-            "absolute_gradients": self._gradients.absolute,
+            "gradients": self._gradients.state_dict(),
             "counts": dict(self.counts),
         }
 
@@ -165,8 +165,7 @@ class DensificationScheduler(Callback):
         self._step = state_dict["step"]
         self._initial_count = state_dict["initial_count"]
         self._measured_scale = state_dict["measured_scale"]
-        self._gradients.rows = {name: t.clone() for name, t in state_dict["gradients"].items()}
-        self._gradients.absolute = state_dict["absolute_gradients"]
+        self._gradients.load_state_dict(state_dict["gradients"])
         self.counts = Counter(state_dict["counts"])
 
     def _splats(self, module: LightningModule) -> rows.Table:
@@ -217,6 +216,7 @@ class DensificationScheduler(Callback):
             self._timetable.budget(step, total, self._initial_count, self.cap(splats, device)),
             float(scale),
             min(step / total, 1),
+            self.counts["opacity_resets"] > 0,
             generator_for(run_seed(trainer), "densify", step, device),
         )
 

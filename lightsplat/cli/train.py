@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig, OmegaConf
 
 from lightsplat._log import log
+from lightsplat._scene_module import refuse_unsupported
 from lightsplat.callbacks import SplatExporter
 from lightsplat.cli import _results, plain_messages
 from lightsplat.cli._run_callbacks import LastCheckpoint, RunProgressBar, Stopwatch
@@ -41,8 +43,8 @@ def train(config: DictConfig) -> dict[str, Any]:
     """Run one job, and return what it wrote to `metrics.json`."""
     require_number("trainer.max_steps", config.trainer.max_steps, 1, whole=True)
     resume = None if config.resume is None else Path(str(config.resume)).expanduser()
-    if resume is not None and not resume.is_file():
-        raise InputError(f"There is no checkpoint {resume}. Give `resume` a run's last.ckpt.")
+    if resume is not None:
+        _check_checkpoint(resume)
     data_path = config.data.path
     data = _build(config.data, path=None if data_path is None else str(data_path))
     module = _build(config.model, seed=config.seed, default_callbacks=False)
@@ -52,7 +54,9 @@ def train(config: DictConfig) -> dict[str, Any]:
     stopwatch, exporter = Stopwatch(), SplatExporter(out_dir / "splat.ply")
     checkpoint = LastCheckpoint(out_dir / "checkpoints" / "last.ckpt")
     trainer = _trainer(config.trainer, out_dir, [*densifiers, stopwatch, exporter, checkpoint])
-    data.setup("fit")  # before anything is written, since most mistakes show here
+    # Most mistakes show in these two, so they come before anything is written or launched.
+    refuse_unsupported(trainer)
+    data.setup("fit")
     _results.write_config(out_dir, config)
     trainer.fit(module, data, ckpt_path=resume, weights_only=True)
 
@@ -66,6 +70,20 @@ def train(config: DictConfig) -> dict[str, Any]:
     _results.write_metrics(out_dir, metrics)
     log.info(_results.summary(out_dir, metrics))
     return metrics
+
+
+def _check_checkpoint(path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint {path}. Give `resume` a run's last.ckpt.")
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, OSError, ValueError, UnpicklingError):
+        contents = None
+    if not isinstance(contents, dict) or "optimizer_states" not in contents:
+        raise InputError(
+            f"{path} is not a whole training checkpoint of plain tensors and values. "
+            "Give `resume` a run's last.ckpt."
+        )
 
 
 def _build(config: DictConfig, **arguments: Any) -> Any:

@@ -15,16 +15,25 @@ from lightsplat.rendering.geometry import rotation_matrices
 _SPLIT_SHRINK = 1.6
 
 
+def _default_threshold(gradients: ScreenGradients) -> float:
+    if not gradients.absolute:
+        return 2e-4
+    # Magnitudes do not cancel, so in a small image even a one-pixel splat would pass the usual
+    # threshold, and divide for ever.
+    return 8e-4 * min(max(800 / gradients.image_size, 1), 3)
+
+
 @dataclass(frozen=True)
 class AdaptiveRule(Rule):
     """Where the loss pulls hardest, clone small Gaussians and split large ones. Prune the useless.
 
     Args:
-        threshold: The mean screen gradient above which a Gaussian grows. None gives 8e-4 if the
-            renders have `absgrad`, and otherwise 2e-4.
+        threshold: The mean screen gradient above which a Gaussian grows. None gives 2e-4, or for
+            renders with `absgrad` 8e-4, rising up to threefold for images under 800 pixels.
         split_scale: In scene sizes. Larger Gaussians are split, and smaller ones cloned.
         min_opacity: Fainter Gaussians are pruned.
-        max_scale: In scene sizes. Larger Gaussians are pruned.
+        max_scale: In scene sizes. Larger Gaussians are pruned, once opacities have been reset.
+            Until then they are often all that covers a plain wall.
     """
 
     threshold: float | None = None
@@ -45,14 +54,14 @@ class AdaptiveRule(Rule):
     @torch.no_grad()
     def refine(self, splats: Table, gradients: ScreenGradients, situation: Situation) -> Refinement:
         size = situation.scene_scale
-        casualties = find_casualties(splats, self.min_opacity, self.max_scale * size)
+        casualties = find_casualties(
+            splats, self.min_opacity, self.max_scale * size, situation.after_reset
+        )
         alive = ~casualties.dead
 
-        threshold = self.threshold
-        if threshold is None:
-            threshold = 8e-4 if gradients.absolute else 2e-4
+        threshold = _default_threshold(gradients) if self.threshold is None else self.threshold
         pull = gradients.mean()
-        growing = (alive & (pull > threshold)).nonzero()[:, 0]
+        growing = (casualties.fertile & (pull > threshold)).nonzero()[:, 0]
         room = max(0, situation.budget - int(alive.sum()))
         growing = growing[pull[growing].argsort(descending=True, stable=True)[:room]].sort().values
 

@@ -13,12 +13,21 @@ class ScreenGradients:
     def __init__(self) -> None:
         self.rows: dict[str, Tensor] = {}  # "sum" and "views", each [N]
         self.absolute = False  # whether these are absgrad's magnitudes
+        self.image_size = 1  # the longer side of the latest render
 
     def reset(self, count: int, device: torch.device) -> None:
         self.rows = {
             name: torch.zeros(count, dtype=torch.float32, device=device)
             for name in ("sum", "views")
         }
+
+    def state_dict(self) -> dict[str, Any]:
+        rows = {name: values.clone() for name, values in self.rows.items()}
+        return {"rows": rows, "absolute": self.absolute, "image_size": self.image_size}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rows = {name: values.clone() for name, values in state["rows"].items()}
+        self.absolute, self.image_size = state["absolute"], state["image_size"]
 
     def mean(self) -> Tensor:  # [N]
         return self.rows["sum"] / self.rows["views"].clamp(min=1)
@@ -37,7 +46,7 @@ class ScreenGradients:
             gradients = means2d.grad
         if gradients is None:
             return None
-        self.absolute = absolute
+        self.absolute, self.image_size = absolute, int(max(info["width"], info["height"]))
 
         # In units of half the image, for the loss of one view.
         x, y = (gradients.float() * (info["n_cameras"] / 2 / loss_scale)).unbind(-1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lightsplat.densification.gradients import ScreenGradients
-from lightsplat.densification.pruning import broken_rows, find_casualties, living_logits
+from lightsplat.densification.pruning import find_casualties, living_logits
 from lightsplat.densification.rule import Refinement, Rule, Situation
 from lightsplat.errors import require_number
 from lightsplat.gaussians.rows import RowEdit, Table
@@ -40,10 +40,10 @@ class MCMCRule(Rule):
 
     @torch.no_grad()
     def refine(self, splats: Table, gradients: ScreenGradients, situation: Situation) -> Refinement:
-        casualties = find_casualties(splats, self.min_opacity, math.inf)
+        casualties = find_casualties(splats, self.min_opacity)
         count, alive = len(casualties.dead), ~casualties.dead
         logits = living_logits(splats, casualties)
-        weights = logits.double().sigmoid().where(~broken_rows(splats) & alive, 0)
+        weights = logits.double().sigmoid().where(casualties.fertile, 0)
 
         wanted = min(count + math.ceil(self.growth * count), max(situation.budget, count))
         newcomers = wanted - int(alive.sum()) if weights.any() else 0

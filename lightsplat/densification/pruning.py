@@ -1,5 +1,6 @@
 """Which Gaussians are of no more use, short of emptying the scene."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,11 +17,12 @@ REVIVED_OPACITY = 0.1
 
 class Casualties(NamedTuple):
     dead: Tensor  # [N]: to be removed
+    fertile: Tensor  # [N]: kept, and fit to be copied
     revived: Tensor  # [N]: too faint to get a gradient, but kept, so in need of more opacity
     counts: dict[str, int]
 
 
-def broken_rows(splats: Table) -> Tensor:  # [N]
+def _broken_rows(splats: Table) -> Tensor:  # [N]
     sound = in_range(splats["scales"].exp()) & (splats["quats"].norm(dim=-1) >= MIN_QUAT_NORM)
     for name, tensor in splats.items():
         if name != "scales" and tensor.is_floating_point():
@@ -28,19 +30,21 @@ def broken_rows(splats: Table) -> Tensor:  # [N]
     return ~sound
 
 
-def find_casualties(splats: Table, min_opacity: float, max_scale: float) -> Casualties:
-    """Rows that are broken, fainter than `min_opacity` or larger than `max_scale`.
+def find_casualties(
+    splats: Table, min_opacity: float, max_scale: float = math.inf, prune_oversized: bool = False
+) -> Casualties:
+    """Rows that are broken, fainter than `min_opacity` or, if asked, larger than `max_scale`.
 
     At least one row always survives.
     """
-    broken = broken_rows(splats)
+    broken = _broken_rows(splats)
     count, nobody = len(broken), torch.zeros_like(broken)
     if broken.all():
         warn(
             f"All {count:,} Gaussians have non-finite values, so densification has nothing to "
             "work with. Resume from an earlier checkpoint."
         )
-        return Casualties(nobody, nobody, {"spared": count})
+        return Casualties(nobody, nobody, nobody, {"spared": count})
     if broken.any():
         warn(
             f"Densification removed {int(broken.sum()):,} of {count:,} Gaussians for non-finite "
@@ -66,6 +70,8 @@ def find_casualties(splats: Table, min_opacity: float, max_scale: float) -> Casu
             "`scales` holds logarithms, and that `scene_scale` is the scene's size."
         )
         oversized, spared = nobody, oversized
+    elif not prune_oversized:
+        oversized = nobody
 
     fates = {
         "broken": broken,
@@ -75,7 +81,8 @@ def find_casualties(splats: Table, min_opacity: float, max_scale: float) -> Casu
         "spared": spared,
     }
     counts = {name: int(rows.sum()) for name, rows in fates.items()}
-    return Casualties(broken | faint | oversized, fates["revived"], counts)
+    dead = broken | faint | oversized
+    return Casualties(dead, ~dead, fates["revived"], counts)
 
 
 def living_logits(splats: Table, casualties: Casualties) -> Tensor:  # [N]

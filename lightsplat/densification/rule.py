@@ -16,6 +16,7 @@ class Situation:
     budget: int  # the most Gaussians that the edit may leave
     scene_scale: float
     progress: float  # of the run, from 0 to 1
+    after_reset: bool  # whether opacities have been reset yet
     generator: torch.Generator  # on the splats' device
 
 

@@ -6,10 +6,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from lightsplat import rasterization
-from lightsplat.errors import UnsupportedError
-from lightsplat.rendering import activate
 from support.scenes import (
     ROW_FIELDS,
     assert_agrees,
@@ -21,6 +17,10 @@ from support.scenes import (
     truth,
     without_row,
 )
+
+from lightsplat import rasterization
+from lightsplat.errors import UnsupportedError
+from lightsplat.rendering import activate
 
 ROW = 7
 

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import gsplat
 import pytest
 import torch
+from support import fake_gsplat
+from support.scenes import assert_agrees, random_scene, relative_error, truth
 
 from lightsplat import rasterization
 from lightsplat.errors import InputError, UnsupportedError
-from support import fake_gsplat
-from support.scenes import assert_agrees, random_scene, relative_error, truth
 
 
 def test_the_signature_is_gsplats():

@@ -8,12 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.scenes import random_scene, round_splats
 
 from lightsplat import _native
 from lightsplat.errors import InputError, UnsupportedError
 from lightsplat.rendering import native as stages
 from lightsplat.rendering.stages import Settings, Splats
-from support.scenes import random_scene, round_splats
 
 
 def assert_same_bits(first, second):

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-
-from lightsplat import rasterization
 from support.scenes import (
     ROW_FIELDS,
     assert_agrees,
@@ -12,6 +10,8 @@ from support.scenes import (
     round_splats,
     truth,
 )
+
+from lightsplat import rasterization
 
 
 @pytest.mark.parametrize("sh_degree", [None, 0, 1, 2, 3])

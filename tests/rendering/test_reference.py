@@ -3,12 +3,12 @@
 import pytest
 import torch
 from gsplat.cuda import _torch_impl as gsplat_torch
+from support.scenes import ROW_FIELDS, random_scene, round_splats, truth
 
 from lightsplat import rasterization
 from lightsplat.rendering import reference
 from lightsplat.rendering.geometry import sh_basis
 from lightsplat.rendering.stages import Camera, Gaussians, Settings
-from support.scenes import ROW_FIELDS, random_scene, round_splats, truth
 
 
 def test_projection_matches_gsplat():

@@ -1,0 +1,168 @@
+"""The callbacks on modules that know nothing of `SplatModule`."""
+
+import gsplat
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import fake_gsplat
+from support.training import EachStep, assert_same_splats, count, fit, small_data
+
+from lightsplat import load_splats, rasterization
+from lightsplat.callbacks import DensificationScheduler, SplatExporter
+from lightsplat.errors import InputError, LightsplatWarning, UnsupportedError
+
+
+class Theirs(L.LightningModule):
+    """One optimiser, plain colours, and two extra per-Gaussian tensors."""
+
+    def __init__(self, render=rasterization, unit=1.0, **options):
+        super().__init__()
+        data = small_data(150)
+        points = data.frame.points_to_training(data.scene.points).float()
+        self.splats = torch.nn.ParameterDict(
+            {
+                "means": points * unit,
+                "quats": torch.ones(150, 4),
+                "scales": torch.full((150, 3), 0.02 * unit).log(),
+                "opacities": torch.zeros(150),
+                "rgb": data.scene.colors / 255,
+                "label": torch.nn.Parameter(torch.arange(150), requires_grad=False),
+            }
+        )
+        self.render, self.unit, self.options = render, unit, options
+        self.render_info = None
+
+    def loss(self, batch):
+        s, viewmats = self.splats, batch["viewmat"].clone()
+        viewmats[:, :3, 3] *= self.unit
+        image, _, self.render_info = self.render(
+            *(s["means"], s["quats"], s["scales"].exp(), s["opacities"].sigmoid(), s["rgb"]),
+            *(viewmats, batch["K"], 48, 36),
+            near_plane=0.01 * self.unit,
+            **self.options,
+        )
+        return (image - batch["image"]).abs().mean()
+
+    def groups(self):
+        trained = {name: p for name, p in self.splats.items() if p.requires_grad}
+        return [
+            {"params": [p], "lr": 1e-3 * self.unit if name == "means" else 1e-2, "eps": 1e-15}
+            for name, p in trained.items()
+        ]
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.groups())
+
+
+class GsplatStyle(Theirs):
+    """One optimiser for each tensor, stepped by hand."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam([group]) for group in self.groups()]
+
+
+class PlainBackward(GsplatStyle):
+    def manual_backward(self, loss):
+        loss.backward()
+
+
+def run(module, steps, *callbacks, **options):
+    # Lightning counts each of the five optimisers as a step.
+    max_steps = steps if module.automatic_optimization else 5 * steps
+    return fit(max_steps, *callbacks, module=module, limit_val_batches=0, **options)
+
+
+@pytest.mark.parametrize("rule", ["adaptive", "mcmc"])
+@pytest.mark.parametrize("kind", [GsplatStyle, PlainBackward])
+def test_one_optimiser_for_each_tensor_trains_like_one_for_all(rule, kind):
+    expected = run(Theirs(), 40, DensificationScheduler(rule))
+    module = run(kind(), 40, DensificationScheduler(rule))
+    assert count(module) == len(module.splats["label"]) > 150
+    assert not module.splats["label"].requires_grad
+    assert_same_splats(module, expected)
+
+
+@pytest.mark.parametrize("absgrad", [False, True])
+def test_packed_info_and_gsplats_own_give_the_same_growth(absgrad, monkeypatch):
+    fake_gsplat.install(monkeypatch)
+    modules = [
+        Theirs(absgrad=absgrad),
+        Theirs(absgrad=absgrad, packed=True),
+        Theirs(gsplat.rasterization, absgrad=absgrad, packed=False),
+    ]
+    counts = {count(run(m, 5, DensificationScheduler(stop=4, interval=4))) for m in modules}
+    assert len(counts) == 1
+    assert counts.pop() > 150
+
+
+@pytest.mark.parametrize("rule", ["adaptive", "mcmc"])
+@pytest.mark.parametrize("unit", [2.0**-10, 2.0**11])
+def test_their_units_do_not_change_the_growth(rule, unit):
+    expected = run(Theirs(), 30, DensificationScheduler(rule))
+    module = run(Theirs(unit=unit), 30, DensificationScheduler(rule))
+    assert count(module) == pytest.approx(count(expected), rel=0.03)
+    spreads = [m.splats["means"].std(0).norm().item() / m.unit for m in (module, expected)]
+    assert spreads[0] == pytest.approx(spreads[1], rel=0.03)
+
+
+@pytest.mark.parametrize("kind", [Theirs, GsplatStyle])
+def test_their_module_resumes_after_growth(kind):
+    every = 15 if kind is Theirs else 75
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=every, save_top_k=-1)
+    expected = run(kind(), 40, DensificationScheduler(), saver, enable_checkpointing=True)
+    resumed = run(kind(), 40, DensificationScheduler(), ckpt_path=f"step={every}.ckpt")
+    assert_same_splats(resumed, expected)
+
+
+def test_attribute_names_can_be_changed():
+    class Renamed(Theirs):
+        def __init__(self):
+            super().__init__()
+            self.scene = torch.nn.ModuleDict({"gaussians": self.splats})
+            self.splats["sh0"] = torch.zeros(150, 1, 3)
+
+        def loss(self, batch):
+            loss = super().loss(batch)
+            self.meta, self.render_info = self.render_info, None
+            return loss
+
+    scheduler = DensificationScheduler(splats_attr="scene.gaussians", info_attr="meta")
+    module = run(Renamed(), 20, scheduler, SplatExporter(splats_attr="scene.gaussians"))
+    assert len(load_splats("splat.ply")["means"]) == count(module) > 150
+    with pytest.raises(InputError, match="no attribute `gaussians`.*`splats_attr`"):
+        run(Theirs(), 5, DensificationScheduler(splats_attr="gaussians"))
+
+
+def test_info_that_is_never_set_is_reported():
+    class Forgetful(Theirs):
+        def loss(self, batch):
+            loss, self.render_info = super().loss(batch), None
+            return loss
+
+    with pytest.warns(LightsplatWarning, match="`render_info` is set"):
+        run(Forgetful(), 20, DensificationScheduler())
+
+
+def test_too_many_gaussians_at_the_start_are_thinned():
+    counts = EachStep(lambda module, batch: count(module))
+    with pytest.warns(LightsplatWarning, match="random 15 of the 150"):
+        run(Theirs(), 20, counts, DensificationScheduler(max_gaussians=15))
+    assert max(counts.values) == 15
+
+
+def test_several_devices_are_refused():
+    trainer = L.Trainer(accelerator="cpu", devices=2, logger=False)
+    with pytest.raises(UnsupportedError, match="devices=1"):
+        DensificationScheduler().setup(trainer, Theirs(), "fit")

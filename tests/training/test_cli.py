@@ -1,0 +1,134 @@
+import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hydra import compose, initialize_config_module
+from hydra.utils import get_class
+from omegaconf import OmegaConf
+from PIL import Image
+from support.captures import moved, write_capture
+from support.scenes import CAPTURES
+from support.scoring import score_file
+from support.training import small_data
+
+from lightsplat import SceneDataModule, SplatModule, _run, load_splats
+from lightsplat.cli import main
+from lightsplat.rendering import native
+
+
+def train(*overrides):
+    main(["train", "data.downscale=4", "trainer.max_steps=20", "out_dir=run", *overrides])
+    return json.loads(Path("run/metrics.json").read_text())
+
+
+def test_a_run_fills_its_out_dir(tmp_path):
+    capture = write_capture(tmp_path / "capture", moved(small_data().scene, 7, 30))
+    command = ["-m", "lightsplat", "train", "data.path=capture", "trainer.max_steps=100", "out_dir=run"]
+    result = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "100/100" in result.stderr
+    assert "warn" not in result.stderr.lower()
+    assert {path.name for path in tmp_path.iterdir()} == {"capture", "run"}
+
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert (metrics["steps"], metrics["scored_on"]) == (100, "held-out")
+    assert metrics["train_seconds"] > 0
+    assert metrics["psnr"] > 16
+    assert 0.5 < metrics["ssim"] < 1
+    assert metrics["num_gaussians"] == len(load_splats("run/splat.ply")["means"]) > 400
+    views = SceneDataModule(capture).held_out_views
+    assert score_file("run/splat.ply", views) == pytest.approx(metrics["psnr"], abs=0.01)
+    assert OmegaConf.load("run/config.yaml").trainer.max_steps == 100
+    assert Image.open("run/previews/view_000.png").size == (96, 36)
+    module = SplatModule.load_from_checkpoint("run/checkpoints/last.ckpt", weights_only=True)
+    assert torch.equal(module.splats["sh0"], load_splats("run/splat.ply")["sh0"])
+
+
+def test_the_densify_choices():
+    initial = len(SceneDataModule().scene.points)
+    assert train("densify=none")["num_gaussians"] == initial
+    capped = train("densify=mcmc", f"densify.max_gaussians={initial + 7}", "overwrite=true")
+    assert capped["num_gaussians"] == initial + 7
+
+
+def test_training_on_every_view_says_what_was_scored():
+    assert train("data.holdout_every=0", "model.lr={means:1e-4}")["scored_on"] == "training"
+
+
+def test_results_are_not_overwritten_unasked_but_can_be_resumed():
+    first = train()
+    with pytest.raises(SystemExit, match="earlier run"):
+        train()
+    second = train("resume=run/checkpoints/last.ckpt", "trainer.max_steps=25")
+    assert second["steps"] == 25
+    assert second["train_seconds"] > first["train_seconds"]
+
+
+def test_runs_without_an_out_dir_each_get_their_own():
+    main(["train", "-m", "data.downscale=4", "trainer.max_steps=1", "seed=0,1"])
+    configs = sorted(Path("runs").glob("builtin-*/config.yaml"))
+    assert sorted(OmegaConf.load(path).seed for path in configs) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.path=nowhere", "no folder nowhere"),
+        ("data.downscale=0", "`downscale`"),
+        ("model.sh_degree=9", "`sh_degree`"),
+        ("densify.rule.threshold=-1", "`threshold`"),
+        ("trainer.max_steps=-1", "`trainer.max_steps`"),
+        ("trainer.precision=8", "Precision"),
+        ("trainer.devices=2", "one device"),
+        ("+trainer.speed=9", "speed"),
+        ("resume=absent.ckpt", "no checkpoint"),
+        ("resume=junk.ckpt", "junk.ckpt"),
+    ],
+)
+def test_a_mistake_ends_in_one_message_and_writes_nothing(override, message):
+    Path("junk.ckpt").write_text("junk")
+    with pytest.raises(SystemExit, match=f"^Error: .*{message}"):
+        train(override)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("densify", ["adaptive", "mcmc"])
+def test_the_configs_have_the_classes_defaults(densify):
+    with initialize_config_module("lightsplat.configs", version_base="1.3"):
+        config = compose("train", [f"densify={densify}"])
+    assert config.trainer.max_steps == _run.DEFAULT_STEPS
+    for node in (config.data, config.model, config.densify, config.densify.rule):
+        parameters = inspect.signature(get_class(node._target_)).parameters
+        for key in set(node) - {"_target_", "rule"}:
+            assert node[key] == parameters[key].default, key
+
+
+def test_doctor_tests_each_backend(capsys):
+    main(["doctor"])
+    report = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines() if line)
+    assert report["torch"].startswith(torch.__version__.split("+")[0])
+    assert "baseline" in report["instructions"]
+    assert report["native"].startswith("ok")
+    assert report["reference"].startswith("ok")
+    assert report["gsplat"].startswith("ok" if torch.cuda.is_available() else "not usable")
+
+
+def test_doctor_notices_a_wrong_picture(capsys, monkeypatch):
+    blend = native.blend
+    monkeypatch.setattr(native, "blend", lambda *inputs: [1.01 * x for x in blend(*inputs)])
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor"])
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.captures
+@pytest.mark.parametrize(("name", "floor"), [("plush", 26.5), ("dunes", 24.0)])
+def test_a_real_capture_trains_and_its_export_scores_the_same(name, floor):
+    metrics = train(f"data.path='{CAPTURES / name}'", "data.downscale=2", "trainer.max_steps=1000")
+    assert metrics["psnr"] >= floor
+    views = SceneDataModule(CAPTURES / name, downscale=2).held_out_views
+    assert score_file("run/splat.ply", views) == pytest.approx(metrics["psnr"], abs=0.1)
