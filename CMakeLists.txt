@@ -22,7 +22,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/python/*.cpp)
 # baseline an inline function that was compiled for a wider one.
 function(add_core name)
   set(target _core_${name})
-  nanobind_add_module(${target} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${core_sources})
+  nanobind_add_module(${target} NOMINSIZE NB_SUPPRESS_WARNINGS ${core_sources})
   target_include_directories(${target} PRIVATE csrc)
   target_link_libraries(${target} PRIVATE Threads::Threads)
   target_compile_definitions(${target} PRIVATE LS_MODULE_NAME=${target})

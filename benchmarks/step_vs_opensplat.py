@@ -8,18 +8,17 @@ count stays fixed. They take turns, and the median over the rounds is reported.
 """
 
 import argparse
-import logging
 import os
 import statistics
 import subprocess
 import tempfile
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
+from quiet import quiet_trainer
 
 from lightsplat import SceneDataModule, SplatModule, save_splats
 from lightsplat.callbacks import DensificationScheduler
@@ -44,19 +43,6 @@ class StepClock(L.Callback):
 class FixedDegree(SplatModule):
     def render(self, *camera: Any, **options: Any) -> Any:
         return super().render(*camera, **options | {"sh_degree": self.sh_degree})
-
-
-def quiet_trainer(max_steps: int, *callbacks: L.Callback) -> L.Trainer:
-    return L.Trainer(
-        max_steps=max_steps,
-        callbacks=list(callbacks),
-        accelerator="cpu",
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        limit_val_batches=0,
-    )
 
 
 def mean_step(stamps: list[float]) -> float:
@@ -117,8 +103,6 @@ def main() -> None:
     parser.add_argument("--downscale", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
 
     data = SceneDataModule(arguments.capture.resolve(), arguments.downscale, holdout_every=0)
     steps = WARM_UP_STEPS + len(data.train_views)

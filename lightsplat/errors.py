@@ -34,7 +34,7 @@ def require_number(
     if (
         isinstance(value, bool)
         or not isinstance(value, Integral if whole else Real)
-        or not (low <= float(value) <= high and math.isfinite(value))  # type: ignore[arg-type]
+        or not (low <= float(value) <= high and math.isfinite(value))
     ):
         kind = "a whole number" if whole else "a number"
         bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"

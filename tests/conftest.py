@@ -28,6 +28,7 @@ def _use_cores_from(folder):
         stem = path.name.split(".")[0]
         spec = importlib.util.spec_from_file_location(f"lightsplat._native.{stem}", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
         names.append(stem.removeprefix("_core_"))
     runnable = tuple(name for name in (*_native.instruction_sets(), "wide") if name in names)
     _native.instruction_sets = lambda: runnable

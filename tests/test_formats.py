@@ -88,7 +88,7 @@ def test_a_failed_export_leaves_the_old_file(fault, monkeypatch):
         monkeypatch.setattr(ply, "write", fill_disk)
     else:
         splats["means"] *= math.nan
-    with pytest.raises((InputError, OSError), match="nothing was written|No space"):
+    with pytest.raises((InputError, OSError), match=r"nothing was written|No space"):
         save_splats(splats, "a.ply")
     assert [path.read_bytes() for path in Path().iterdir()] == [before]
 

@@ -150,9 +150,9 @@ def test_a_full_run_has_the_papers_schedule():
 
 
 @pytest.mark.parametrize("total", [10, 1000, 7000])
-def test_a_short_run_starts_faster_and_ends_the_same(total):
-    assert schedules.rate_factor("means", 0, total) > 2
-    assert schedules.rate_factor("means", total, total) == pytest.approx(0.01)
+def test_a_short_run_has_higher_rates_that_still_decay(total):
+    assert schedules.rate_factor("means", 0, total) > 1.4
+    assert 0.02 < schedules.rate_factor("means", total, total) < 0.06
     assert schedules.sh_degree_at(total // 2, total, 3) == 3
     assert schedules.downscale_at(0, total, 500) == 2
     assert schedules.downscale_at(total // 2, total, 500) == 1

@@ -10,21 +10,25 @@ _FULL_RUN = 30_000
 
 
 class Rate(NamedTuple):
-    base: float  # at the start of a full-length run
-    haste: float  # a run k times shorter starts k^haste times higher, to get as far
-    decay: float  # the last step's share of the first step's rate, in a full-length run
+    """A rate moves geometrically from its first step to its last. In a run k times shorter than a
+    full one, those are k^early and k^late times higher, so that it gets as far."""
+
+    base: float  # at the start of a full run
+    decay: float = 1  # the last step's share of that
+    early: float = 0
+    late: float = 0
 
 
-# The base rates and the decay of the means are those of the 3DGS paper.
+# A full run has the rates of the 3DGS paper.
 RATES = {
-    "means": Rate(1.6e-4, 0.5, 0.01),
-    "quats": Rate(1e-3, 0.5, 1),
-    "scales": Rate(5e-3, 0.4, 1),
-    "opacities": Rate(5e-2, 0, 1),
-    "sh0": Rate(2.5e-3, 0.4, 1),
-    "shN": Rate(1.25e-4, 0.5, 1),
+    "means": Rate(1.6e-4, decay=0.01, early=0.25, late=0.5),
+    "quats": Rate(1e-3, early=0.5),
+    "scales": Rate(5e-3, early=0.4),
+    "opacities": Rate(5e-2),
+    "sh0": Rate(2.5e-3, early=0.4),
+    "shN": Rate(1.25e-4, early=0.5),
 }
-OTHER_RATE = Rate(1e-3, 0, 1)
+OTHER_RATE = Rate(1e-3)
 
 
 def base_rate(name: str) -> float:
@@ -32,11 +36,11 @@ def base_rate(name: str) -> float:
 
 
 def rate_factor(name: str, step: int, total_steps: int) -> float:
-    """What multiplies a group's base rate. The head start of a short run fades by its end."""
+    """What multiplies a group's base rate."""
     rate = RATES.get(name, OTHER_RATE)
     progress = min(step / total_steps, 1)
-    head_start = min(max(_FULL_RUN / total_steps, 1), 30) ** rate.haste
-    return head_start ** (1 - progress) * rate.decay**progress
+    shortness = min(max(_FULL_RUN / total_steps, 1), 30)
+    return shortness ** (rate.early + progress * (rate.late - rate.early)) * rate.decay**progress
 
 
 def sh_degree_at(step: int, total_steps: int, max_degree: int) -> int:

@@ -141,7 +141,7 @@ def test_attribute_names_can_be_changed():
     scheduler = DensificationScheduler(splats_attr="scene.gaussians", info_attr="meta")
     module = run(Renamed(), 20, scheduler, SplatExporter(splats_attr="scene.gaussians"))
     assert len(load_splats("splat.ply")["means"]) == count(module) > 150
-    with pytest.raises(InputError, match="no attribute `gaussians`.*`splats_attr`"):
+    with pytest.raises(InputError, match=r"no attribute `gaussians`.*`splats_attr`"):
         run(Theirs(), 5, DensificationScheduler(splats_attr="gaussians"))
 
 

@@ -27,8 +27,9 @@ def train(*overrides):
 
 def test_a_run_fills_its_out_dir(tmp_path):
     capture = write_capture(tmp_path / "capture", moved(small_data().scene, 7, 30))
-    command = ["-m", "lightsplat", "train", "data.path=capture", "trainer.max_steps=100", "out_dir=run"]
-    result = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    overrides = ["data.path=capture", "trainer.max_steps=100", "out_dir=run"]
+    command = [sys.executable, "-m", "lightsplat", "train", *overrides]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "100/100" in result.stderr
     assert "warn" not in result.stderr.lower()

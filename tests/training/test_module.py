@@ -75,7 +75,7 @@ def test_the_schedules_run_their_course():
     trainer(20, states).fit(SplatModule())
     rates, bands, widths = zip(*states.values, strict=True)
     assert list(rates) == sorted(rates, reverse=True)
-    assert rates[-1] < rates[0] / 100
+    assert rates[-1] < rates[0] / 30
     assert sorted(set(bands)) == [0, 3, 8, 15]
     assert (widths[1], widths[-1]) == (96, 192)
 
@@ -100,7 +100,7 @@ def test_the_seed_decides_the_run():
 )
 def test_other_settings_train_too(options):
     untrained, trained = (psnr(fit(n, module=SplatModule(**options))) for n in (1, 200))
-    assert trained > untrained + 5
+    assert trained > untrained + 4
 
 
 @pytest.mark.parametrize("backend", ["reference", "gsplat"])

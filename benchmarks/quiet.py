@@ -1,0 +1,21 @@
+"""A Trainer that only trains."""
+
+import logging
+import warnings
+from typing import Any
+
+import lightning as L
+
+
+def quiet_trainer(max_steps: int, *callbacks: L.Callback, **options: Any) -> L.Trainer:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    defaults = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "limit_val_batches": 0,
+    }
+    return L.Trainer(max_steps=max_steps, callbacks=list(callbacks), **defaults | options)
