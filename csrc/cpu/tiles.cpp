@@ -38,8 +38,10 @@ bool is_smooth(const Stamp &s) {
   constexpr float kOutline = 2.9f, kSteepest = 1.6f, kFarthest = 1 << 17;
   const float u = kOutline + (kColumnWidth - 1) * s.u_dx + (kRowsPerVector - 1) * std::abs(s.u_dy);
   const float v = kOutline + (kRowsPerVector - 1) * s.v_dy;
+  // From one vector to the next. Any steeper, and 1 + ratio_change would cancel its digits away.
+  const float steepness = kRowsPerVector * std::max(std::abs(s.u_dy), s.v_dy);
   return u * u + v * v < -kLowestExponent && s.peak < kHighestExponent && s.u_dx > 0 &&
-         std::abs(s.u_dy) < kSteepest && s.v_dy < kSteepest && std::abs(s.mean_x) < kFarthest &&
+         steepness < kSteepest && std::abs(s.mean_x) < kFarthest &&
          std::abs(s.mean_y) < kFarthest;
 }
 

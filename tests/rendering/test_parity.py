@@ -70,7 +70,8 @@ def test_dense_scene_where_most_pixels_stop_early(render):
     assert_agrees(render(scene), expected)
 
 
-@pytest.mark.parametrize("opacity", [0.99, 0.999, 0.9995, 1.0])
+# The gradient jumps at the cap, so no pixel here has an alpha within rounding of it.
+@pytest.mark.parametrize("opacity", [0.99, 0.999, 0.9996, 1.0])
 def test_gradients_are_exact_at_saturation(render, opacity):
     scene = round_splats(8, scale=0.9, opacity=opacity)
     scene["means"][:, :2] = torch.linspace(-0.1, 0.1, 16).view(8, 2)
