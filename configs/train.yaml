@@ -1,6 +1,7 @@
 defaults:
   - _self_
   - densify: adaptive # adaptive, mcmc or none
+  - guards: default # default or none
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -8,14 +8,23 @@ if TYPE_CHECKING:
     from lightsplat.formats import load_splats, save_splats
     from lightsplat.module import SplatModule
     from lightsplat.rendering import rasterization
+    from lightsplat.replay import replay_bundle
 
-__all__ = ["SceneDataModule", "SplatModule", "load_splats", "rasterization", "save_splats"]
+__all__ = [
+    "SceneDataModule",
+    "SplatModule",
+    "load_splats",
+    "rasterization",
+    "replay_bundle",
+    "save_splats",
+]
 
 _HOMES = {
     "SceneDataModule": "lightsplat.data.datamodule",
     "SplatModule": "lightsplat.module",
     "load_splats": "lightsplat.formats",
     "rasterization": "lightsplat.rendering",
+    "replay_bundle": "lightsplat.replay",
     "save_splats": "lightsplat.formats",
 }
 

@@ -3,10 +3,17 @@
 Every use of Lightning's internals is in this file.
 """
 
+import inspect
 import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from lightsplat._log import log
 from lightsplat._seeds import global_seed
@@ -68,3 +75,118 @@ def run_seed(trainer: Trainer) -> int:
 def data_source(trainer: Trainer, stage: str) -> Any:
     """What the running entry point reads: a datamodule, the user's loaders, or the module."""
     return getattr(trainer, f"{getattr(stage, 'value', stage)}_loop")._data_source.instance
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def is_logging_step(trainer: Trainer, step: int) -> bool:
+    return (step + 1) % max(1, trainer.log_every_n_steps) == 0  # type: ignore[attr-defined]
+
+
+def is_last_step(trainer: Trainer) -> bool:
+    """At the end of a batch: whether no other follows."""
+    if trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step:
+        return True
+    return trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+
+
+def can_stop_early(trainer: Trainer) -> bool:
+    """False while `min_steps` or `min_epochs` overrules `should_stop`."""
+    return bool(trainer.fit_loop._can_stop_early)
+
+
+def save_checkpoint(trainer: Trainer, path: Path, *, alone: bool = False) -> None:
+    """With `alone`, this rank saves without waiting for the others."""
+    if not alone or trainer.world_size == 1:
+        trainer.save_checkpoint(path, weights_only=False)
+    else:
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
+
+
+def give_graph(trainer: Trainer, loss: Tensor) -> None:
+    """Let a backward pass from a loss with no graph give zero gradients, in place of an error."""
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    params = [param for group in groups for param in group["params"] if param.requires_grad]
+    with torch.enable_grad():
+        # Scalers and clipping insist on one gradient. Unlike `p.sum() * 0`, this is never NaN.
+        for param in params[:1]:
+            loss.add_(param.reshape(-1)[:0].sum().real.to(loss))
+        loss.requires_grad_()
+
+
+# Running a step outside the Trainer's loop.
+
+
+def takes_batches(module: LightningModule) -> bool:
+    return _step_signature(type(module).training_step)[0]
+
+
+@cache
+def _step_signature(step: Any) -> tuple[bool, bool]:
+    """Whether `training_step` takes a batch rather than an iterator, and whether its index."""
+    names = [name for name in inspect.signature(step).parameters if name != "self"]
+    return "dataloader_iter" not in names, len(names) > 1
+
+
+def call_training_step(trainer: Trainer, batch: Any, index: int) -> Tensor | None:
+    """The step's loss, computed in the Trainer's precision."""
+    module = trainer.lightning_module
+    arguments = (batch, index) if _step_signature(type(module).training_step)[1] else (batch,)
+    with trainer.precision_plugin.train_step_context():
+        output = module.training_step(*arguments)
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def steppers(trainer: Trainer) -> list[Any]:
+    """Everything whose `step` a module that optimises manually may call."""
+    return [*trainer.optimizers, *trainer.strategy._lightning_optimizers]
+
+
+def untoggle_optimizers(module: LightningModule) -> None:
+    """Undo `toggle_optimizer`, as it was when the step began."""
+    toggled: dict[Any, bool] = module._param_requires_grad_state
+    for param, trained in toggled.items():
+        param.requires_grad = trained
+
+
+def describe_trainer(trainer: Trainer, step: int) -> dict[str, Any]:
+    """What `stand_in_trainer` needs."""
+    automatic = trainer.lightning_module.automatic_optimization
+    return {
+        "global_step": step if automatic else trainer.global_step,
+        "epoch": trainer.current_epoch,
+        "max_steps": total_steps(trainer) if automatic else trainer.max_steps,
+        "precision": str(trainer.precision),
+    }
+
+
+@contextmanager
+def stand_in_trainer(module: LightningModule, description: Mapping[str, Any]) -> Iterator[Trainer]:
+    """Attach a Trainer that seems to be at the described step, on the module's device."""
+    device, previous = module.device, module._trainer
+    trainer = Trainer(
+        accelerator=device.type,
+        devices=1 if device.index is None else [device.index],
+        max_steps=description["max_steps"],
+        precision=description["precision"],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    loop = trainer.fit_loop.epoch_loop
+    automatic = loop.automatic_optimization.optim_progress.optimizer.step
+    for progress in (automatic, loop.manual_optimization.optim_step_progress):
+        progress.total.completed = description["global_step"]
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    epochs.processed = description["epoch"]
+    trainer.strategy.connect(module)
+    module.trainer = trainer
+    try:
+        if not module.automatic_optimization:
+            trainer.strategy.setup_optimizers(trainer)
+        yield trainer
+    finally:
+        module.trainer = previous

@@ -17,6 +17,10 @@ class UnsupportedError(LightsplatError, RuntimeError):
     """A request that this machine or backend cannot serve, or that passes a stated limit."""
 
 
+class AnomalyError(LightsplatError, RuntimeError):
+    """Training met a fault that it was told not to recover from, or could not."""
+
+
 class LightsplatWarning(UserWarning):
     """Something was dropped, mended or held back so that work could go on."""
 

@@ -11,7 +11,7 @@ from lightsplat import _run
 from lightsplat._log import log, warn
 from lightsplat._scene_module import SceneModule
 from lightsplat._seeds import generator_for, global_seed
-from lightsplat.callbacks import DensificationScheduler
+from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, GradientClamp, NaNRepair
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.loaders import Batch, shrink_batch
 from lightsplat.data.scene import Frame
@@ -40,7 +40,8 @@ class SplatModule(SceneModule):
         backend: The `rasterization` backend.
         seed: Decides the start, the order of the views and densification. None takes the seed given
             to `lightning.seed_everything`, or 0.
-        default_callbacks: Bring a `DensificationScheduler`, unless the Trainer has one.
+        default_callbacks: Bring the three guards and a `DensificationScheduler`, except those that
+            the Trainer has.
 
     Attributes:
         splats: `means`, `quats`, `scales` (log), `opacities` (logit), `sh0` and `shN`, in the
@@ -96,6 +97,7 @@ class SplatModule(SceneModule):
         self._set_splats(initial.empty_splats(self.sh_degree))
         self.render_info: dict[str, Any] = {}
         self._bad_rows: Tensor | int = 0
+        self._untrained_on: str | None = None  # the scene that gave Gaussians not yet trained
         self._first_step = 0
         self._resumed_length: int | None = None
 
@@ -144,7 +146,7 @@ class SplatModule(SceneModule):
 
         self._bad_rows = self._bad_rows + self.render_info["n_bad_rows"]
         # Each `self.log` takes about half a millisecond, so most steps go without.
-        logged = (step + 1) % max(1, self.trainer.log_every_n_steps) == 0
+        logged = _run.is_logging_step(self.trainer, step)
         milestone = logged or step in (self._first_step, total - 1)
         if milestone or (step + 1) % 10 == 0:
             self.log("train/loss", loss, prog_bar=True, batch_size=count)
@@ -170,28 +172,32 @@ class SplatModule(SceneModule):
     # Set-up.
 
     def configure_callbacks(self) -> list[Callback]:
-        return (
-            [DensificationScheduler()] if self.default_callbacks and not self._densifier() else []
-        )
+        kinds = (AnomalyDetector, GradientClamp, NaNRepair, DensificationScheduler)
+        present = self.trainer.callbacks
+        missing = [kind for kind in kinds if not any(isinstance(c, kind) for c in present)]
+        return [kind() for kind in missing] if self.default_callbacks else []
 
     def _densifier(self) -> DensificationScheduler | None:
         callbacks = self.trainer.callbacks
         return next((c for c in callbacks if isinstance(c, DensificationScheduler)), None)
 
     def meet_scene(self, data: SceneDataModule) -> None:
-        if len(self.splats["means"]):
+        scene = data.scene.fingerprint()
+        if len(self.splats["means"]) and self._untrained_on in (None, scene):
             return
+        frame = data.scene.normalised_frame()  # the data's own may be another module's
         densifier, device = self._densifier(), self.trainer.strategy.root_device
         points, colors = initial.starting_points(
             data.scene,
             data.train_views or data.scene.views,
-            data.frame,
+            frame,
             at_random=self.init == "random",
             random_count=self.random_points,
             max_count=densifier.cap(self.splats, device) if densifier else None,
             generator=generator_for(self.seed, "start"),
         )
-        self.start_from(points, colors, data.frame)
+        self.start_from(points, colors, frame)
+        self._untrained_on = scene
 
     def start_from(self, points: Tensor, colors: Tensor, frame: Frame | None = None) -> None:
         """Replace the Gaussians with new ones at `points` [N, 3], of `colors` [N, 3] in [0, 1].
@@ -200,7 +206,7 @@ class SplatModule(SceneModule):
         """
         with torch.inference_mode(False):
             self._set_splats(self.initial_splats(*initial.checked_points(points, colors)))
-        self.frame = frame or Frame()
+        self.frame, self._untrained_on = frame or Frame(), None
 
     def _set_splats(self, splats: Mapping[str, Tensor]) -> None:
         rows.count_rows(splats)
@@ -234,6 +240,7 @@ class SplatModule(SceneModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:
+        self._untrained_on = None
         total = _run.total_steps(self.trainer)
         if self.global_step and self._resumed_length not in (None, total):
             log.info(
@@ -247,7 +254,8 @@ class SplatModule(SceneModule):
 
     def on_train_end(self) -> None:
         self.render_info = {}  # its graph would stop the module from being copied
-        if self._bad_rows:
+        guarded = any(isinstance(c, AnomalyDetector | NaNRepair) for c in self.trainer.callbacks)
+        if self._bad_rows and not guarded:  # the guards report each case themselves
             warn(
                 f"The renderer culled a bad Gaussian {int(self._bad_rows):,} times, for non-finite "
                 "or absurd values. Look for a non-finite loss or too high a learning rate."
@@ -258,6 +266,7 @@ class SplatModule(SceneModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["lightsplat"] = {
             "seed": self.seed,
+            "scene": None if self._data is None else self._data.scene.fingerprint(),
             "total_steps": _run.total_steps(self.trainer),
             "bad_rows": int(self._bad_rows),
             "frozen": [name for name, param in self.splats.items() if not param.requires_grad],
@@ -276,5 +285,6 @@ class SplatModule(SceneModule):
             self.splats[name].requires_grad_(False)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        self._untrained_on = None
         rows.resize_for_loading(self.splats, state_dict, f"{prefix}splats.")
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -41,8 +41,7 @@ bool is_smooth(const Stamp &s) {
   // From one vector to the next. Any steeper, and 1 + ratio_change would cancel its digits away.
   const float steepness = kRowsPerVector * std::max(std::abs(s.u_dy), s.v_dy);
   return u * u + v * v < -kLowestExponent && s.peak < kHighestExponent && s.u_dx > 0 &&
-         steepness < kSteepest && std::abs(s.mean_x) < kFarthest &&
-         std::abs(s.mean_y) < kFarthest;
+         steepness < kSteepest && std::abs(s.mean_x) < kFarthest && std::abs(s.mean_y) < kFarthest;
 }
 
 Stamp make_stamp(const TileGrid &grid, const SplatArrays<const float> &splats, int64_t row) {

@@ -3,6 +3,7 @@
 #include "cpu/blend.h"
 #include "cpu/loss.h"
 #include "cpu/parallel.h"
+#include "cpu/scan.h"
 #include "math/harmonics.h"
 #include "python/arrays.h"
 
@@ -208,6 +209,15 @@ void bind_optimisation(nb::module_ &m) {
     adam_update(AdamStep(lr, beta1, beta2, eps, step), size, data<const float>(grad, size, "grad"),
                 data<float>(param, size, "param"), data<float>(mean, size, "exp_avg"),
                 data<float>(mean_square, size, "exp_avg_sq"), threads);
+  });
+  m.def("norms", [](const std::vector<Array> &arrays, int threads) {
+    std::vector<Span> spans;
+    for (const Array &array : arrays) {
+      const int64_t size = int64_t(array.size());
+      spans.push_back({data<const float>(array, size, "tensor"), size});
+    }
+    const nb::gil_scoped_release unlocked;
+    return norms(spans, threads);
   });
 }
 

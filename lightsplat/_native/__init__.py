@@ -68,6 +68,16 @@ def core() -> Any:
     return _load(instruction_set())
 
 
+@cache
+def available() -> bool:
+    """Whether there is a compiled core, for callers that can do without one."""
+    try:
+        instruction_sets()
+    except UnsupportedError:
+        return False
+    return True
+
+
 def serves(*tensors: torch.Tensor) -> bool:
     """Whether the kernels can take these tensors."""
     return all(t.is_cpu and t.dtype == torch.float32 and t.layout == torch.strided for t in tensors)

@@ -1,6 +1,15 @@
 """Lightning callbacks. Each works with no arguments."""
 
+from lightsplat.callbacks.anomaly import AnomalyDetector
+from lightsplat.callbacks.clamp import GradientClamp
 from lightsplat.callbacks.densification import DensificationScheduler
 from lightsplat.callbacks.exporter import SplatExporter
+from lightsplat.callbacks.repair import NaNRepair
 
-__all__ = ["DensificationScheduler", "SplatExporter"]
+__all__ = [
+    "AnomalyDetector",
+    "DensificationScheduler",
+    "GradientClamp",
+    "NaNRepair",
+    "SplatExporter",
+]

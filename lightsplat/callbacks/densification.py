@@ -12,11 +12,14 @@ from lightsplat._log import warn
 from lightsplat._run import run_seed, steps_done, total_steps
 from lightsplat._seeds import generator_for
 from lightsplat.callbacks._access import module_attribute
+from lightsplat.callbacks._guard import supervisor_of
 from lightsplat.densification import AdaptiveRule, MCMCRule, Rule, Situation
 from lightsplat.densification.gradients import ScreenGradients
 from lightsplat.densification.timetable import Timetable, gaussians_that_fit
 from lightsplat.errors import InputError, UnsupportedError, require_choice, require_number
 from lightsplat.gaussians import rows
+from lightsplat.gaussians.faults import scene_size
+from lightsplat.health.state import trained_by
 
 RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "mcmc": MCMCRule}
 
@@ -77,6 +80,11 @@ class DensificationScheduler(Callback):
         self._last_render: weakref.ref[Tensor] | None = None
         self._resize_hook: Any = None
 
+    @property
+    def row_statistics(self) -> dict[str, Tensor]:
+        """Per-Gaussian tensors that whoever else edits the rows must keep in step."""
+        return self._gradients.rows
+
     def cap(self, splats: rows.Table, device: torch.device) -> int:
         """`max_gaussians`, or its default for these splats on this device."""
         if self.max_gaussians is not None:
@@ -108,6 +116,17 @@ class DensificationScheduler(Callback):
         count, device = rows.count_rows(splats), splats["means"].device
         if not count:
             raise InputError(f"`{self.splats_attr}` is empty. Give it Gaussians to start from.")
+        held = {param for optimizer in trainer.optimizers for param in trained_by(optimizer)}
+        if held.isdisjoint(splats.values()):
+            raise InputError(
+                "The Trainer's optimisers hold none of the splats, so new Gaussians would never be "
+                "trained. Return the optimisers from `configure_optimizers`."
+            )
+        if (total := total_steps(trainer)) >= 100 and not self._timetable.refinements(total):
+            warn(
+                f"No refinement falls between `start` and `stop` in these {total:,} steps. A float "
+                "is a share of the run, and an int is a step."
+            )
 
         statistics, step = self._gradients.rows, steps_done(trainer)
         if step and self._initial_count and len(statistics["sum"]) == count:
@@ -115,7 +134,7 @@ class DensificationScheduler(Callback):
         else:
             self._gradients.reset(count, device)
             self._step, self._initial_count = step, count
-            self._measured_scale = _measure(splats["means"])
+            self._measured_scale = scene_size(splats["means"])
 
         if count > (cap := self.cap(splats, device)):
             warn(f"Keeping a random {cap:,} of the {count:,} Gaussians, to fit max_gaussians.")
@@ -126,6 +145,7 @@ class DensificationScheduler(Callback):
             self.counts["over_cap"] += count - cap
         # A checkpoint may have been saved between a step and this callback's turn.
         self._act(trainer, pl_module)
+        self._gradients.settle(keep=False)  # a window that was cut short begins again
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         # Read now, because the scaler changes its factor straight after the step.
@@ -200,7 +220,7 @@ class DensificationScheduler(Callback):
                 f"`{self.info_attr}` is of {info['radii'].shape[-2]:,} Gaussians, but there were "
                 f"{count:,}. Render all of them, and let only this callback change their number."
             )
-        if (ignored := self._gradients.add(info, self._loss_scale)) is not None:
+        if (ignored := self._gradients.add(info, self._loss_scale, hold=True)) is not None:
             self._last_render = weakref.ref(info["means2d"])
             self._ignored_gradients = self._ignored_gradients + ignored
 
@@ -209,6 +229,15 @@ class DensificationScheduler(Callback):
         if step == self._step:  # gradients are still being accumulated
             return
         self._step = step
+        # The guards have their say first, wherever they are in the list of callbacks.
+        guards, refining = supervisor_of(trainer), step in self._timetable.refinements(total)
+        if guards is not None:
+            guards.end_batch()
+        discarded = guards is not None and guards.gradients_were_discarded
+        self._gradients.settle(keep=not discarded)
+        if guards is not None and refining:
+            guards.check_state()
+
         splats = self._splats(module)
         device = splats["means"].device
         scale = self.scene_scale or getattr(module, "scene_scale", None) or self._measured_scale
@@ -220,14 +249,16 @@ class DensificationScheduler(Callback):
             generator_for(run_seed(trainer), "densify", step, device),
         )
 
-        if step in self._timetable.refinements(total):
+        if refining:
             self._refine(trainer, splats, situation)
         if self.rule.resets_opacity and self._timetable.resets_opacity(step, total):
             ceiling = splats["opacities"].new_tensor(max(2 * self.rule.min_opacity, 0.01)).logit()
             over = (splats["opacities"] > ceiling).nonzero()[:, 0]
             rows.overwrite(splats, "opacities", over, ceiling, forget_in=trainer.optimizers)
             self.counts["opacity_resets"] += 1
-        if step < total and (nudge := self.rule.nudge(splats, situation)) is not None:
+        if discarded or step >= total:
+            return
+        if (nudge := self.rule.nudge(splats, situation)) is not None:
             rows.overwrite(splats, "means", *nudge)
 
     def _refine(self, trainer: Trainer, splats: rows.Table, situation: Situation) -> None:
@@ -241,13 +272,3 @@ class DensificationScheduler(Callback):
         rows.apply_edit(edit, splats, trainer.optimizers)
         self._gradients.reset(len(edit.source), edit.source.device)
         self.counts += Counter(counts)
-
-
-def _measure(means: Tensor) -> float:
-    """The diameter of the ball that holds nine tenths of the Gaussians."""
-    points = means.detach().double()
-    points = points[points.isfinite().all(-1)]
-    if not len(points):
-        return 1.0
-    distances = (points - points.median(0).values).norm(dim=-1)
-    return 2 * float(distances.kthvalue(1 + int(0.9 * (len(points) - 1))).values) or 1.0

@@ -1,6 +1,7 @@
 """`SplatExporter`: writes the trained Gaussians to a file that viewers open."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,8 +10,9 @@ from lightsplat._log import log
 from lightsplat._run import steps_done
 from lightsplat.callbacks._access import module_attribute
 from lightsplat.data.scene import Frame
-from lightsplat.errors import require_number
+from lightsplat.errors import InputError, require_number
 from lightsplat.formats import check_extension, save_splats
+from lightsplat.formats.mending import checked_table
 
 
 class SplatExporter(Callback):
@@ -42,9 +44,14 @@ class SplatExporter(Callback):
         self._exported_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Both can fail, and should do so before the training rather than after it.
-        module_attribute(pl_module, self.splats_attr, "splats_attr")
-        self._path(trainer).parent.mkdir(parents=True, exist_ok=True)
+        # What can fail should do so before the training rather than after it.
+        splats = module_attribute(pl_module, self.splats_attr, "splats_attr")
+        checked_table({name: tensor[:1] for name, tensor in splats.items()})
+        path = self._path(trainer)
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise InputError(f"Cannot write a file at {path}. Give the exporter another `path`.")
         self._exported_step = steps_done(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:

@@ -12,6 +12,7 @@ from lightsplat.errors import LightsplatError, LightsplatWarning
 
 _COMMANDS = {
     "train": "train a scene; takes Hydra overrides, such as data.path=garden",
+    "replay": "render an incident's bundle again, shrink it, and compare the backends",
     "doctor": "report versions and backends, and test each backend",
 }
 

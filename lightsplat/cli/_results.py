@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from PIL import Image
 
@@ -31,6 +33,12 @@ def choose_out_dir(config: DictConfig, resume: Path | None) -> Path:
         return next(path for path in candidates if not path.exists())
 
     out_dir = Path(str(config.out_dir)).expanduser()
+    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+        # Unless it is named after what varies, the jobs of a sweep would share it.
+        swept = any(
+            o.startswith("out_dir=") and "${" in o for o in HydraConfig.get().overrides.task
+        )
+        out_dir = out_dir if swept else out_dir / str(HydraConfig.get().job.num)
     own_run = resume is not None and resume.resolve().is_relative_to(out_dir.resolve())
     if not (config.overwrite or own_run) and any((out_dir / name).exists() for name in _RESULTS):
         raise InputError(
@@ -48,6 +56,13 @@ def write_config(out_dir: Path, config: DictConfig) -> None:
         raise InputError(
             f"Cannot write to {out_dir}: {error}. Choose another `out_dir`."
         ) from error
+
+
+def clear_incidents(out_dir: Path) -> None:
+    """Those of the run that is being replaced."""
+    for pattern in ("incidents.jsonl", "step_*.pt", "last_render*.pt", "last_good.ckpt"):
+        for stale in (out_dir / "incidents").glob(pattern):
+            stale.unlink()
 
 
 @torch.no_grad()

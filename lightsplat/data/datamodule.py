@@ -12,6 +12,8 @@ from lightsplat.data.loaders import TrainingLoader, ViewLoader
 from lightsplat.data.scene import Frame, Scene, View
 from lightsplat.errors import InputError, require_number
 
+_MIN_SIDE = 6  # SSIM reflects five pixels at each edge
+
 
 class SceneDataModule(LightningDataModule):
     """A COLMAP capture, undistorted and held in memory.
@@ -72,6 +74,12 @@ class SceneDataModule(LightningDataModule):
                 f"`holdout_every`={self.holdout_every} leaves none of the {len(self.scene.views)} "
                 "photos to train on. Set it to 0 to train on all."
             )
+        for view in self.held_out_views or self.scene.views:
+            if min(view.image.shape[:2]) < _MIN_SIDE:
+                raise InputError(
+                    f"{view.name} is too small to score, which needs {_MIN_SIDE} pixels a side. "
+                    "Lower `downscale`."
+                )
         if not self.held_out_views and stage in ("validate", "test"):
             raise InputError("No photos are held out to score. Set `holdout_every` above 0.")
 

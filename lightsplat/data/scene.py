@@ -1,5 +1,6 @@
 """A capture in memory, and the normalised frame that it is trained in."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,6 +52,11 @@ class Scene:
     views: list[View]  # in name order
     points: Tensor  # [P, 3], float64
     colors: Tensor  # [P, 3], uint8
+
+    def fingerprint(self) -> str:
+        """Equal for the same cameras, at any image size and wherever the files are."""
+        poses = torch.stack([view.viewmat for view in self.views]).float()
+        return hashlib.blake2b(poses.numpy().tobytes(), digest_size=8).hexdigest()
 
     def camera_positions(self) -> Tensor:  # [V, 3]
         return torch.stack([view.viewmat.inverse()[:3, 3] for view in self.views])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightsplat._log import warn
-from lightsplat.gaussians.rows import Table
+from lightsplat.gaussians.rows import Table, drawn_or_trained
 from lightsplat.rendering.conventions import MIN_QUAT_NORM, in_range
 
 # One cause that takes more than this share of a scene is a fault, not housekeeping.
@@ -24,8 +24,8 @@ class Casualties(NamedTuple):
 
 def _broken_rows(splats: Table) -> Tensor:  # [N]
     sound = in_range(splats["scales"].exp()) & (splats["quats"].norm(dim=-1) >= MIN_QUAT_NORM)
-    for name, tensor in splats.items():
-        if name != "scales" and tensor.is_floating_point():
+    for name, tensor in drawn_or_trained(splats).items():
+        if name != "scales":
             sound &= in_range(tensor)
     return ~sound
 

@@ -16,7 +16,7 @@ _MAX_MAGNITUDE, _MIN_QUAT_NORM = 1e18, 1e-12
 _LARGEST_LOGIT, _SMALLEST_LOG_SCALE = 20.0, -80.0
 
 
-def _checked(splats: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def checked_table(splats: Mapping[str, Tensor]) -> dict[str, Tensor]:
     missing = [name for name in _ROW_SHAPES if name not in splats]
     if missing:
         raise InputError(f"The splats lack {missing}. They need {list(_ROW_SHAPES)}.")
@@ -44,7 +44,7 @@ def mend_for_export(splats: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], di
     Infinite logits and log-scales of -inf become finite ones that look the same. Other rows that
     the renderer would cull are dropped.
     """
-    table = _checked(splats)
+    table = checked_table(splats)
     count = len(table["means"])
     logits, log_scales = table["opacities"], table["scales"]
     mended = logits.isinf() | log_scales.isneginf().any(-1)

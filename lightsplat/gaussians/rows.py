@@ -28,6 +28,13 @@ class RowEdit:
     fresh: Tensor  # [F]: the new rows that start with empty optimiser state and statistics
     values: Mapping[str, Tensor] = field(default_factory=dict)  # [F, ...]: for the fresh rows
 
+    @classmethod
+    def blank(cls, count: int, device: torch.device) -> "RowEdit":
+        """A table of `count` rows that is about to be overwritten. The old one may be empty."""
+        return cls(
+            torch.zeros(count, dtype=torch.long, device=device), torch.arange(0, device=device)
+        )
+
 
 def count_rows(splats: Table) -> int:
     """The number of Gaussians, after checking that the table is one."""
@@ -43,6 +50,15 @@ def count_rows(splats: Table) -> int:
                 "Keep tensors that are not per Gaussian outside the splats."
             )
     return count
+
+
+def drawn_or_trained(splats: Table) -> dict[str, Tensor]:
+    """The tensors in which a bad value is a fault. Any other may hold an infinity on purpose."""
+    return {
+        name: tensor
+        for name, tensor in splats.items()
+        if tensor.requires_grad or name in (*_GEOMETRY, "sh0", "shN")
+    }
 
 
 def _per_row_state(optimizer: Optimizer, param: Tensor) -> list[str]:
@@ -72,12 +88,17 @@ def apply_edit(
     Everything is allocated before anything is replaced, so running out of memory changes nothing.
     """
 
+    def select(old: Tensor) -> Tensor:
+        if not len(old):
+            return old.new_zeros(len(edit.source), *old.shape[1:])
+        return old.index_select(0, edit.source)
+
     def carry(old: Tensor) -> Tensor:
-        return old.index_select(0, edit.source).index_fill_(0, edit.fresh, 0)
+        return select(old).index_fill_(0, edit.fresh, 0)
 
     params = {}
     for name, old in splats.items():
-        values = old.index_select(0, edit.source)
+        values = select(old)
         if name in edit.values:
             values[edit.fresh] = edit.values[name].to(values.dtype)
         params[old] = _like(old, values)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightsplat.errors import InputError, UnsupportedError, require_choice, require_number
 from lightsplat.rendering import conventions as rules
+from lightsplat.rendering import recording
 from lightsplat.rendering.arguments import (
     NEUTRAL_OPTIONS,
     color_parts,
@@ -70,7 +71,9 @@ def rasterization(
         gsplat's entries, that has `bad_rows` [..., N] and `bad_cameras` [..., C], which mark what
         was culled as bad, and `n_bad_rows`.
     """
-    options = {name: value for name, value in locals().items() if name in NEUTRAL_OPTIONS}
+    arguments = dict(locals())
+    follow_outputs = recording.announce(arguments)
+    options = {name: value for name, value in arguments.items() if name in NEUTRAL_OPTIONS}
     means = full_precision("means", means)
     backend = choose_backend(backend, means.device, means.dtype)
     refuse_options(backend, BACKENDS[backend].options, options)
@@ -137,7 +140,10 @@ def rasterization(
         n_cameras=images[-1],
         backend=backend,
     )
-    return _split(rendered, images).to(means.dtype), _split(alphas, images).to(means.dtype), info
+    rendered, alphas = (_split(output, images).to(means.dtype) for output in (rendered, alphas))
+    if follow_outputs is not None:
+        follow_outputs(rendered, alphas)
+    return rendered, alphas, info
 
 
 def _split(tensor: Tensor, images: torch.Size) -> Tensor:

@@ -6,71 +6,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import fake_gsplat
-from support.training import EachStep, assert_same_splats, count, fit, small_data
+from support.splat_modules import GsplatStyle, Theirs
+from support.training import EachStep, assert_same_splats, count, fit
 
-from lightsplat import load_splats, rasterization
+from lightsplat import load_splats
 from lightsplat.callbacks import DensificationScheduler, SplatExporter
 from lightsplat.errors import InputError, LightsplatWarning, UnsupportedError
-
-
-class Theirs(L.LightningModule):
-    """One optimiser, plain colours, and two extra per-Gaussian tensors."""
-
-    def __init__(self, render=rasterization, unit=1.0, **options):
-        super().__init__()
-        data = small_data(150)
-        points = data.frame.points_to_training(data.scene.points).float()
-        self.splats = torch.nn.ParameterDict(
-            {
-                "means": points * unit,
-                "quats": torch.ones(150, 4),
-                "scales": torch.full((150, 3), 0.02 * unit).log(),
-                "opacities": torch.zeros(150),
-                "rgb": data.scene.colors / 255,
-                "label": torch.nn.Parameter(torch.arange(150), requires_grad=False),
-            }
-        )
-        self.render, self.unit, self.options = render, unit, options
-        self.render_info = None
-
-    def loss(self, batch):
-        s, viewmats = self.splats, batch["viewmat"].clone()
-        viewmats[:, :3, 3] *= self.unit
-        image, _, self.render_info = self.render(
-            *(s["means"], s["quats"], s["scales"].exp(), s["opacities"].sigmoid(), s["rgb"]),
-            *(viewmats, batch["K"], 48, 36),
-            near_plane=0.01 * self.unit,
-            **self.options,
-        )
-        return (image - batch["image"]).abs().mean()
-
-    def groups(self):
-        trained = {name: p for name, p in self.splats.items() if p.requires_grad}
-        return [
-            {"params": [p], "lr": 1e-3 * self.unit if name == "means" else 1e-2, "eps": 1e-15}
-            for name, p in trained.items()
-        ]
-
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch)
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.groups())
-
-
-class GsplatStyle(Theirs):
-    """One optimiser for each tensor, stepped by hand."""
-
-    automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.manual_backward(self.loss(batch))
-        for optimizer in self.optimizers():
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def configure_optimizers(self):
-        return [torch.optim.Adam([group]) for group in self.groups()]
 
 
 class PlainBackward(GsplatStyle):
@@ -166,3 +107,34 @@ def test_several_devices_are_refused():
     trainer = L.Trainer(accelerator="cpu", devices=2, logger=False)
     with pytest.raises(UnsupportedError, match="devices=1"):
         DensificationScheduler().setup(trainer, Theirs(), "fit")
+
+
+def test_optimisers_that_the_trainer_does_not_hold_are_refused():
+    class Private(GsplatStyle):
+        def configure_optimizers(self):
+            return torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+
+    with pytest.raises(InputError, match="hold none of the splats"):
+        fit(5, DensificationScheduler(), module=Private())
+
+
+def test_an_untrained_tensor_may_hold_infinities():
+    module, scheduler = Theirs(), DensificationScheduler()
+    module.splats["nearest"] = torch.nn.Parameter(torch.full((150,), torch.inf), False)
+    assert count(fit(30, scheduler, module=module)) > 150
+    assert not scheduler.counts["broken"]
+
+
+def test_a_timetable_with_no_refinement_warns():
+    with pytest.warns(LightsplatWarning, match="No refinement falls"):
+        fit(100, DensificationScheduler(stop=1), module=Theirs())
+
+
+def test_an_export_that_would_fail_does_so_before_training(tmp_path):
+    module = Theirs()
+    with pytest.raises(InputError, match="sh0"):
+        fit(5, SplatExporter(), module=module)
+    assert module.global_step == 0
+    (tmp_path / "taken.ply").mkdir()
+    with pytest.raises(InputError, match="Cannot write a file"):
+        fit(5, SplatExporter("taken.ply"))

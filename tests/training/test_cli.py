@@ -69,6 +69,44 @@ def test_results_are_not_overwritten_unasked_but_can_be_resumed():
     assert second["train_seconds"] > first["train_seconds"]
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.path=other", "another capture"),
+        ("model.sh_degree=1", "`model.sh_degree` = 3"),
+        ("model.lr={sh0:0}", "`model.lr`"),
+    ],
+)
+def test_resuming_as_another_run_is_refused_and_loses_nothing(override, message, tmp_path):
+    write_capture(tmp_path / "other", moved(small_data().scene, 7, 30))
+    train("trainer.max_steps=2")
+    before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
+    with pytest.raises(SystemExit, match=message):
+        train("resume=run/checkpoints/last.ckpt", override)
+    assert before == {path: path.read_bytes() for path in Path("run").rglob("*.*")}
+
+
+@pytest.mark.parametrize("name", ["2024_01_05", "café (1)", "it's", "1e3"])
+def test_a_path_is_taken_as_it_is_written(name):
+    main(["train", "data.downscale=4", "trainer.max_steps=1", f"out_dir={name}"])
+    assert Path(name, "splat.ply").is_file()
+
+
+def test_the_jobs_of_a_sweep_share_no_out_dir():
+    main(["train", "-m", "data.downscale=4", "trainer.max_steps=1", "seed=4,5", "out_dir=sweep"])
+    assert [OmegaConf.load(f"sweep/{job}/config.yaml").seed for job in (0, 1)] == [4, 5]
+
+
+def test_the_guards_are_on_and_a_stop_is_an_error():
+    ruinous = ("model.lr={means:1e25}", "guards.detector.patience=2")
+    with pytest.raises(SystemExit, match="The guards stopped the run"):
+        train(*ruinous)
+    assert json.loads(Path("run/metrics.json").read_text())["guards"]["stopped"] == 1
+    assert Path("run/incidents/last_good.ckpt").is_file()
+    assert train("guards=none", "overwrite=true")["guards"] == {}
+    assert not list(Path("run/incidents").iterdir())
+
+
 def test_runs_without_an_out_dir_each_get_their_own():
     main(["train", "-m", "data.downscale=4", "trainer.max_steps=1", "seed=0,1"])
     configs = sorted(Path("runs").glob("builtin-*/config.yaml"))
@@ -80,6 +118,8 @@ def test_runs_without_an_out_dir_each_get_their_own():
     [
         ("data.path=nowhere", "no folder nowhere"),
         ("data.downscale=0", "`downscale`"),
+        ("data.downscale=32", "6 pixels a side"),
+        ("guards.clamp.max_norm=-1", "`max_norm`"),
         ("model.sh_degree=9", "`sh_degree`"),
         ("densify.rule.threshold=-1", "`threshold`"),
         ("trainer.max_steps=-1", "`trainer.max_steps`"),
@@ -102,7 +142,13 @@ def test_the_configs_have_the_classes_defaults(densify):
     with initialize_config_module("lightsplat.configs", version_base="1.3"):
         config = compose("train", [f"densify={densify}"])
     assert config.trainer.max_steps == _run.DEFAULT_STEPS
-    for node in (config.data, config.model, config.densify, config.densify.rule):
+    for node in (
+        config.data,
+        config.model,
+        config.densify,
+        config.densify.rule,
+        *config.guards.values(),
+    ):
         parameters = inspect.signature(get_class(node._target_)).parameters
         for key in set(node) - {"_target_", "rule"}:
             assert node[key] == parameters[key].default, key

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from support import fake_gsplat
+from support.captures import moved
 from support.training import EachStep, assert_same_splats, count, fit, psnr, small_data, trainer
 
 from lightsplat import SplatModule, _run, load_splats
@@ -229,3 +230,15 @@ assert not {"gsplat", "pycolmap", "hydra", "wandb"} & set(sys.modules), sorted(s
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_an_earlier_validation_leaves_no_mark_on_training():
+    def elsewhere():
+        data = small_data()
+        data.scene = moved(data.scene, 7, 30)
+        return data
+
+    module, data = SplatModule(), elsewhere()
+    trainer().validate(module, small_data(), verbose=False)
+    trainer().validate(fit(1), data, verbose=False)
+    assert_same_splats(fit(3, module=module, data=data), fit(3, data=elsewhere()))

@@ -1,0 +1,106 @@
+"""`lightsplat replay`: renders a bundle's splats again, finds the Gaussians that matter, and
+compares the backends."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from lightsplat._bundles import load_bundle, save_bundle
+from lightsplat.errors import InputError, UnsupportedError
+from lightsplat.gaussians.faults import what_is_odd
+from lightsplat.health.incidents import Incident
+from lightsplat.rendering import BACKENDS
+from lightsplat.rendering.recording import Render
+from lightsplat.rendering.replay import check_render, count_gaussians, replay, shrink, with_rows
+
+# Gaussians times pixels. Beyond it, the reference takes minutes and gigabytes.
+_REFERENCE_LIMIT = 2e9
+_SHOWN_ROWS = 10
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="lightsplat replay", description=__doc__)
+    parser.add_argument("bundle", type=Path, help="a .pt file from a run's incidents folder")
+    parser.add_argument(
+        "--backend",
+        action="append",
+        choices=list(BACKENDS),
+        help="use only this one; may be repeated (default: all that this machine runs)",
+    )
+    parser.add_argument("--no-shrink", action="store_true", help="do not look for fewer Gaussians")
+    parser.add_argument("--out", type=Path, help="save the shrunken render as a bundle")
+    options = parser.parse_args(arguments)
+
+    usable = [n for n, b in BACKENDS.items() if "cpu" in b.devices or torch.cuda.is_available()]
+    for name in set(options.backend or ()) - set(usable):
+        raise UnsupportedError(f"The {name} backend needs a CUDA device. Choose from {usable}.")
+    if options.out is not None and options.out.exists():
+        raise InputError(f"{options.out} exists already. Choose another `--out`.")
+    bundle = load_bundle(options.bundle)
+    if "incident" in bundle:
+        print(Incident.from_dict(bundle["incident"]).headline(), end="\n\n")
+    if not bundle.get("renders"):
+        raise InputError(
+            f"{options.bundle} holds no call of `lightsplat.rasterization`. Replay it against your "
+            "own module, with `lightsplat.replay_bundle(path, module)`."
+        )
+
+    shrunken = []
+    for render in bundle["renders"]:
+        check_render(render)
+        faults = _compare(render, options.backend or usable, forced=bool(options.backend))
+        if not faults:
+            print("The renderer shows no fault.")
+        elif not options.no_shrink:
+            shrunken.append(_shrunken(render, *next(iter(faults.items()))))
+            if count_gaussians(shrunken[-1]):
+                _compare(shrunken[-1], options.backend or usable, forced=bool(options.backend))
+    if options.out is not None and shrunken:
+        save_bundle(options.out, {"renders": shrunken})
+        print(f"Wrote {options.out}.")
+
+
+def _compare(render: Render, backends: Sequence[str], *, forced: bool) -> dict[str, set[str]]:
+    """Print what each backend makes of the render. Returns the faults of those that have any."""
+    count, width, height = (
+        count_gaussians(render),
+        *map(render["arguments"].get, ("width", "height")),
+    )
+    print(f"Gaussians: {count:,}, at {width}x{height}")
+    if any(not gradient.isfinite().all() for gradient in render["gradients"].values()):
+        print("  The gradient was non-finite before it reached the renderer, so look at the loss.")
+    results = {}
+    for name in backends:
+        if name == "reference" and not forced and count * width * height > _REFERENCE_LIMIT:
+            print(f"  {name:<10} is left out, as too slow at this size")
+            continue
+        result = results[name] = replay(render, name)
+        words = result.error or ", ".join(sorted(result.faults)) or "finds no fault"
+        first = next(iter(results))
+        if first != name and result.outputs and results[first].outputs:
+            image, gradients = results[first].differences(result)
+            words += (
+                f"; differs from {first} by {image:.0e} (image) and {gradients:.0e} (gradients)"
+            )
+        print(f"  {name:<10} {words}", flush=True)  # flushed, as the next may kill the process
+    return {name: result.faults for name, result in results.items() if result.faults}
+
+
+def _shrunken(render: Render, backend: str, faults: set[str]) -> Render:
+    rows = shrink(render, lambda part: faults <= replay(part, backend).faults)
+    small = with_rows(render, rows)
+    print(f"\nOn {backend}, the fault needs {len(rows):,} of the Gaussians.")
+    given = small["arguments"]
+    if given["means"].ndim == 2:
+        table = {name: given[name] for name in ("means", "quats")}
+        table |= {
+            "scales": given["scales"].abs().log(),
+            "opacities": given["opacities"].logit(1e-9),
+        }
+        table["scales"] = table["scales"].clamp(min=-100)  # a scale of zero is sound
+        for index, row in enumerate(rows[:_SHOWN_ROWS].tolist()):
+            print(f"  row {row}: {what_is_odd(table, index) or 'its geometry is ordinary'}")
+    print()
+    return small

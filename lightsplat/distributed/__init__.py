@@ -1,0 +1,1 @@
+"""Several processes: agreeing, sharding and editing rows together."""

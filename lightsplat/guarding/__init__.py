@@ -1,0 +1,1 @@
+"""The machinery that the three guards share: one supervisor for each Trainer."""

@@ -1,0 +1,160 @@
+"""The guards' view of a module's Gaussians, if it has any."""
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightsplat._run import callbacks_of
+from lightsplat.errors import InputError
+from lightsplat.gaussians import faults, rows
+from lightsplat.guarding.policy import Memory, Policy
+from lightsplat.health.faults import Fault
+from lightsplat.health.state import Snapshot, TrainingState
+
+_NAMED_ROWS = 5
+
+
+class Sight(NamedTuple):
+    """What one render saw, still on its device."""
+
+    drawn: Tensor | float  # over 0 if anything was
+    culled: Tensor | float  # how many rows, as bad
+
+
+class SplatWatch:
+    def __init__(self, trainer: Trainer, splats_attr: str, info_attr: str, memory: Memory) -> None:
+        self._trainer, self._splats_attr, self._info_attr = trainer, splats_attr, info_attr
+        # Only lightsplat's own densifier is known to survive a change in the number of rows.
+        self._densifier: Any = next(
+            (c for c in callbacks_of(trainer) if hasattr(c, "row_statistics")), None
+        )
+        if memory.scene_size is None:
+            usual = float(self.table["scales"].detach().nanmedian().exp().nan_to_num(0, 0))
+            memory.scene_size = max(faults.scene_size(self.table["means"]), usual)
+        self.scales = faults.ScaleRange.for_scene(memory.scene_size)
+        self._last_render: weakref.ref[Tensor] | None = None
+        self._editions = itertools.count()
+        self.adopt_edition(next(self._editions))
+
+    @classmethod
+    def find(cls, trainer: Trainer, policy: Policy, memory: Memory) -> "SplatWatch | None":
+        attr = policy.splats_attr or "splats"
+        try:
+            rows.count_rows(attrgetter(attr)(trainer.lightning_module))
+        except (AttributeError, TypeError, InputError) as error:
+            if policy.splats_attr is None:
+                return None
+            raise InputError(f"`splats_attr` is {attr!r}, which holds no splats: {error}") from None
+        return cls(trainer, attr, policy.info_attr or "render_info", memory)
+
+    @property
+    def table(self) -> rows.Table:
+        return attrgetter(self._splats_attr)(self._trainer.lightning_module)
+
+    @property
+    def count(self) -> int:
+        return len(self.table["means"])
+
+    @property
+    def resizable(self) -> bool:
+        return self._densifier is not None
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        return {} if self._densifier is None else self._densifier.row_statistics
+
+    def named(self) -> dict[str, Tensor]:
+        return {f"{self._splats_attr}.{key}": tensor for key, tensor in self.table.items()}
+
+    @property
+    def edition(self) -> int:
+        """Changes when rows are added, removed or moved, so that a row number means another."""
+        if self._means() is not self.table["means"] or self._count != self.count:
+            self.adopt_edition(next(self._editions))
+        return self._edition
+
+    def adopt_edition(self, edition: int) -> None:
+        self._edition, self._count = edition, self.count
+        self._means = weakref.ref(self.table["means"])
+
+    def edit(self, edit: rows.RowEdit) -> None:
+        rows.apply_edit(edit, self.table, self._trainer.optimizers, self.statistics)
+
+    # What was rendered.
+
+    @property
+    def _info(self) -> Mapping[str, Any]:
+        try:
+            return attrgetter(self._info_attr)(self._trainer.lightning_module) or {}
+        except AttributeError:
+            return {}
+
+    def new_sight(self) -> Sight | None:
+        """Of the module's last render, unless that was given before."""
+        info = self._info
+        radii = info.get("radii")
+        if radii is None or (self._last_render is not None and self._last_render() is radii):
+            return None
+        self._last_render = weakref.ref(radii)
+        return Sight(radii.max() if radii.numel() else 0.0, info.get("n_bad_rows", 0.0))
+
+    def culled_rows(self) -> Tensor | None:  # [N]
+        culled = self._info.get("bad_rows")
+        return culled if culled is not None and culled.shape == (self.count,) else None
+
+    def opacities_were_reset(self) -> bool:
+        """Densifiers lower every opacity now and then, and the loss jumps by design."""
+        if not self.count:
+            return False
+        return 1 / 255 < float(self.table["opacities"].detach().max().sigmoid()) < 0.05
+
+    # What is wrong, and mending it.
+
+    def bad_rows(self) -> Tensor:  # [N]
+        return torch.stack(list(faults.bad_rows(self.table, self.scales).values())).any(0)
+
+    def faults(self) -> list[Fault]:
+        return [
+            Fault("parameter", f"{self._splats_attr}.{key}", f"{int(bad.sum()):,} unusable rows")
+            for key, bad in faults.bad_rows(self.table, self.scales).items()
+            if bad.any()
+        ]
+
+    def describe(self, marked: Tensor, otherwise: str) -> dict[int, str]:
+        """What is odd about the first few of the rows [N] that are marked."""
+        first = marked.nonzero()[:_NAMED_ROWS, 0].tolist()
+        return {row: faults.what_is_odd(self.table, row, self.scales) or otherwise for row in first}
+
+    def restore_rows(self, bad: Tensor, state: TrainingState, snapshot: Snapshot) -> None:
+        """From a snapshot of this edition, with their moments."""
+        chosen = bad.nonzero()[:, 0]
+        for (name, param), key in zip(self.named().items(), self.table, strict=True):
+            good = snapshot.values[name].to(param.device)
+            rows.overwrite(self.table, key, chosen, good[chosen], state.optimizers)
+            for which, moment_key, moment in state.moments(param):
+                saved = snapshot.last_good(moment, name, (which, moment_key))
+                if saved is not None and moment.shape[:1] == bad.shape:
+                    moment[chosen] = saved[chosen]
+
+    @torch.no_grad()
+    def tame_rows(self, bad: Tensor) -> None:
+        chosen = bad.nonzero()[:, 0]
+        for key, values in faults.tamed(self.table, chosen, self.scales).items():
+            rows.overwrite(self.table, key, chosen, values, self._trainer.optimizers)
+
+    @torch.no_grad()
+    def remove_rows(self, bad: Tensor) -> None:
+        """Where the count may not change, make them invisible, for the module's own pruning."""
+        kept, chosen = (~bad).nonzero()[:, 0], bad.nonzero()[:, 0]
+        if self.resizable:
+            self.edit(rows.RowEdit(source=kept, fresh=kept[:0]))
+            return
+        for key, tensor in self.table.items():
+            values = tensor.new_tensor(-15) if key == "opacities" else tensor[kept[:1]]
+            rows.overwrite(self.table, key, chosen, values, self._trainer.optimizers)

@@ -1,0 +1,1 @@
+"""Scans, running statistics, snapshots and incidents. Knows tensors, not splats or Lightning."""

@@ -1,0 +1,91 @@
+"""Norms that cannot overflow, so that one number says whether a tensor is finite."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightsplat import _native
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's stored values as a plain, real, dense view. Writing to it changes `tensor`."""
+    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def is_float(value: object) -> bool:
+    """Whether this is a tensor that can hold a NaN."""
+    return (
+        isinstance(value, Tensor)
+        and not torch.nn.parameter.is_lazy(value)
+        and not value.is_meta
+        and (value.is_floating_point() or value.is_complex())
+        and value.element_size() > 1  # torch has next to no arithmetic for 8-bit floats
+    )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(local(tensor).isfinite().all())
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def measurable(values: Tensor) -> Tensor:
+    """Which entries are finite, and small enough for the widest float to add up their squares."""
+    ceiling = 1e140 if widest_float(values.device) == torch.float64 else 1e15
+    return values.abs() <= min(ceiling, torch.finfo(values.dtype).max)
+
+
+def norms(tensors: Sequence[Tensor]) -> list[Tensor | float]:
+    """Each tensor's Euclidean norm, without waiting for its device. Give the result to `read`."""
+    values = [local(tensor) for tensor in tensors]
+    groups: dict[tuple[torch.device, torch.dtype] | None, list[int]] = defaultdict(list)
+    result: list[Tensor | float] = [0.0] * len(values)
+    for index, tensor in enumerate(values):
+        if tensor.numel():
+            native = _native.serves(tensor) and tensor.is_contiguous() and _native.available()
+            groups[None if native else (tensor.device, tensor.dtype)].append(index)
+    for key, indices in groups.items():
+        group = [values[index] for index in indices]
+        if key is None:
+            found = _native.core().norms(group, _native.threads())
+        else:
+            found = torch._foreach_norm(group, 2, dtype=widest_float(key[0]))
+        for index, norm in zip(indices, found, strict=True):
+            result[index] = norm
+    return result
+
+
+def total(parts: Sequence[Tensor | float]) -> Tensor | float:
+    """The norm of the parts' norms, still without waiting."""
+    on_host = sum(part * part for part in parts if not isinstance(part, Tensor))
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if not tensors:
+        return on_host**0.5
+    # Adam keeps its step counts on the CPU, beside moments that are not.
+    device = next((t.device for t in tensors if not t.is_cpu), tensors[0].device)
+    stacked = torch.stack([t.to(device, widest_float(device), non_blocking=True) for t in tensors])
+    return (stacked.square().sum() + on_host).sqrt()
+
+
+def read(scalars: Sequence[Tensor | float]) -> list[float]:
+    """The scalars on the host, with one transfer from each device."""
+    result = [0.0] * len(scalars)
+    by_device: dict[torch.device, list[int]] = defaultdict(list)
+    for index, scalar in enumerate(scalars):
+        if isinstance(scalar, Tensor):
+            by_device[scalar.device].append(index)
+        else:
+            result[index] = float(scalar)
+    for device, indices in by_device.items():
+        tensors: list[Tensor] = [scalars[index] for index in indices]  # type: ignore[misc]
+        values = torch.stack([t.to(widest_float(device)) for t in tensors]).tolist()
+        for index, value in zip(indices, values, strict=True):
+            result[index] = value
+    return result
