@@ -153,7 +153,7 @@ def test_a_nan_row_is_counted_by_the_renderer_then_removed():
 
     scheduler = DensificationScheduler(interval=10)
     with pytest.warns(LightsplatWarning) as caught:
-        module = fit(20, EachStep(spoil), scheduler)
+        module = fit(20, EachStep(spoil), scheduler, module=SplatModule(default_callbacks=False))
     assert any("culled a bad Gaussian 4 times" in str(warning.message) for warning in caught)
     assert module.trainer.callback_metrics["train/bad_rows_culled"] == 4
     assert scheduler.counts["broken"] == 1
