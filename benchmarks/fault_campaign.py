@@ -30,7 +30,7 @@ from lightsplat import SceneDataModule
 from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, GradientClamp, NaNRepair
 from lightsplat.optim.metrics import image_scores
 
-STEPS, CHECKPOINT_EVERY, TOLERANCE = 200, 40, 0.3
+STEPS, CHECKPOINT_EVERY, TOLERANCE = 140, 10, 0.3
 DEFENCES: dict[str, dict[str, Any]] = {
     "lightsplat's guards": {},
     "Plain Lightning": {},
@@ -73,7 +73,7 @@ def tiny_scene() -> SceneDataModule:
     logging.getLogger("lightsplat").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     data = SceneDataModule(downscale=4)
-    scene, chosen = data.scene, slice(None, None, len(data.scene.points) // 300)
+    scene, chosen = data.scene, slice(None, None, len(data.scene.points) // 1000)
     data.scene = dataclasses.replace(
         scene, points=scene.points[chosen], colors=scene.colors[chosen]
     )
@@ -83,7 +83,7 @@ def tiny_scene() -> SceneDataModule:
 def run(folder: Path, seed: int, defence: str = GUARDED, fault: Fault | None = None) -> Result:
     data, module = tiny_scene(), Faulty(seed=seed, sh_degree=1, default_callbacks=False)
     guards = [AnomalyDetector(max_bundles=0), GradientClamp(), NaNRepair()]
-    callbacks: list[L.Callback] = [DensificationScheduler(max_gaussians=600)]
+    callbacks: list[L.Callback] = [DensificationScheduler(max_gaussians=1500)]
     callbacks += guards if defence == GUARDED else []
     folder, checkpoint = folder / str(seed), None
     if fault is None:
@@ -121,7 +121,7 @@ def run_fault(folder: Path, job: tuple[int, str, tuple[str, int, int]]) -> Resul
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--faults", type=int, default=12 * len(KINDS))
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--guards-only", action="store_true")
