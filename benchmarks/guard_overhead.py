@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from lightsplat import SceneDataModule, SplatModule
 from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, GradientClamp, NaNRepair
+from lightsplat.densification import AdaptiveRule
 
 Fit = Callable[[list[L.Callback]], None]
 
@@ -65,8 +66,8 @@ def compare(name: str, fit: Fit, first: int, steps: int) -> None:
 def splats(capture: Path, count: int) -> Fit:
     """From trained Gaussians, at full size and degree, with the default run's snapshot interval."""
     data, trained = SceneDataModule(capture), SplatModule(default_callbacks=False)
-    growth = DensificationScheduler("mcmc", max_gaussians=count, interval=5)
-    quiet_trainer(600, growth).fit(trained, data)
+    growth = DensificationScheduler(AdaptiveRule(threshold=0), max_gaussians=count)
+    quiet_trainer(1000, growth).fit(trained, SceneDataModule(capture, downscale=2))
     if len(trained.splats["means"]) != count:
         raise SystemExit(f"The scene grew to {len(trained.splats['means']):,} Gaussians only.")
 

@@ -8,13 +8,15 @@ defaults:
 seed: 0 # decides the start, the order of the views and densification
 out_dir: null # null makes a new folder under runs/
 overwrite: false # replace the results of an earlier run in out_dir
-resume: null # a checkpoint to go on from
+resume: null # a checkpoint to go on from; auto takes out_dir's last, if there is one
+checkpoint_every_n_steps: 0 # 0 saves only after each 1,000 steps, at the end and on a signal
 
 data:
   _target_: lightsplat.SceneDataModule
   path: null # a COLMAP capture; null is the built-in scene
   downscale: 1 # divides the photos' size on disk
   holdout_every: 8 # holds out images 0, 8, 16...; 0 trains on all
+  batch_size: 1 # training images in a batch, on each device
 
 model:
   _target_: lightsplat.SplatModule
@@ -30,7 +32,8 @@ model:
 trainer: # any other argument of Lightning's Trainer can be added, as +trainer.NAME=VALUE
   max_steps: 7000
   accelerator: auto # CUDA if there is one, and otherwise the CPU
-  devices: 1
+  devices: 1 # under torchrun, those that it starts
+  strategy: auto # ddp for several devices; sharded for a scene that outgrows one
   precision: 32-true
   accumulate_grad_batches: 1
   log_every_n_steps: 50

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightsplat.data.datamodule import SceneDataModule
+    from lightsplat.distributed.strategy import ShardedSplatStrategy
     from lightsplat.formats import load_splats, save_splats
     from lightsplat.module import SplatModule
     from lightsplat.rendering import rasterization
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "SceneDataModule",
+    "ShardedSplatStrategy",
     "SplatModule",
     "load_splats",
     "rasterization",
@@ -21,6 +23,7 @@ __all__ = [
 
 _HOMES = {
     "SceneDataModule": "lightsplat.data.datamodule",
+    "ShardedSplatStrategy": "lightsplat.distributed.strategy",
     "SplatModule": "lightsplat.module",
     "load_splats": "lightsplat.formats",
     "rasterization": "lightsplat.rendering",

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import FSDPStrategy
 from torch import Tensor
 
 from lightsplat._log import log
@@ -36,10 +36,16 @@ def limit_unlimited_run(trainer: Trainer) -> None:
         log.info(f"Training for {steps:,} steps. Set `Trainer(max_steps=...)` for another length.")
 
 
-def steps_per_epoch(trainer: Trainer, views: int) -> int:
+def images_per_step(trainer: Trainer, batch_size: int | None = None) -> int:
+    """Over all ranks and accumulated batches. The loader is known from the start of training."""
+    size = batch_size or getattr(trainer.train_dataloader, "batch_size", None) or 1
+    return size * trainer.accumulate_grad_batches * trainer.world_size
+
+
+def steps_per_epoch(trainer: Trainer, views: int, batch_size: int = 1) -> int:
     """One pass through the views if the user counts epochs, and otherwise a fixed stretch."""
     if trainer.max_epochs not in (None, -1):
-        return math.ceil(views / trainer.accumulate_grad_batches)
+        return math.ceil(views / images_per_step(trainer, batch_size))
     return min(STEPS_PER_EPOCH, trainer.max_steps) if trainer.max_steps >= 0 else STEPS_PER_EPOCH
 
 
@@ -98,23 +104,13 @@ def can_stop_early(trainer: Trainer) -> bool:
 
 
 def save_checkpoint(trainer: Trainer, path: Path, *, alone: bool = False) -> None:
-    """With `alone`, this rank saves without waiting for the others."""
-    if not alone or trainer.world_size == 1:
-        trainer.save_checkpoint(path, weights_only=False)
-    else:
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
+    """Unlike the Trainer's, this has no barrier at which a failed write would leave ranks waiting.
 
-
-def give_graph(trainer: Trainer, loss: Tensor) -> None:
-    """Let a backward pass from a loss with no graph give zero gradients, in place of an error."""
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    params = [param for group in groups for param in group["params"] if param.requires_grad]
-    with torch.enable_grad():
-        # Scalers and clipping insist on one gradient. Unlike `p.sum() * 0`, this is never NaN.
-        for param in params[:1]:
-            loss.add_(param.reshape(-1)[:0].sum().real.to(loss))
-        loss.requires_grad_()
+    With `alone`, this rank writes its own copy of a replicated model.
+    """
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    writer = trainer.strategy.checkpoint_io if alone else trainer.strategy
+    writer.save_checkpoint(checkpoint, path)
 
 
 # Running a step outside the Trainer's loop.
@@ -135,8 +131,11 @@ def call_training_step(trainer: Trainer, batch: Any, index: int) -> Tensor | Non
     """The step's loss, computed in the Trainer's precision."""
     module = trainer.lightning_module
     arguments = (batch, index) if _step_signature(type(module).training_step)[1] else (batch,)
-    with trainer.precision_plugin.train_step_context():
-        output = module.training_step(*arguments)
+    if isinstance(trainer.strategy, FSDPStrategy):  # whose wrapper gathers the weights
+        output = trainer.strategy.training_step(*arguments)
+    else:
+        with trainer.precision_plugin.train_step_context():
+            output = module.training_step(*arguments)
     return output.get("loss") if isinstance(output, Mapping) else output
 
 

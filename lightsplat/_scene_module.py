@@ -7,10 +7,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightsplat import _run
+from lightsplat import _native, _run
+from lightsplat._checkpoints import write_atomically
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.loaders import ViewLoader
 from lightsplat.data.scene import Frame
+from lightsplat.distributed.layout import is_fsdp
 from lightsplat.errors import UnsupportedError
 
 
@@ -34,6 +36,8 @@ class SceneModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         refuse_unsupported(self.trainer)
+        _native.leave_forked_pool()
+        write_atomically(self.trainer)
         source = _run.data_source(self.trainer, stage)
         if source is self:
             source = getattr(self.trainer, "datamodule", None) or self._builtin_data
@@ -92,5 +96,7 @@ def refuse_unsupported(trainer: Trainer) -> None:
             f'precision="{precision}" would store the Gaussians in 16 bits, too few to place them. '
             f'Use "32-true" or "{precision.replace("true", "mixed")}".'
         )
-    if trainer.world_size > 1:
-        raise UnsupportedError("SplatModule runs on one device. Pass `Trainer(devices=1)`.")
+    if is_fsdp(trainer):
+        raise UnsupportedError(
+            'FSDP would gather every Gaussian on every device in each step. Use strategy="sharded".'
+        )

@@ -17,6 +17,10 @@ class UnsupportedError(LightsplatError, RuntimeError):
     """A request that this machine or backend cannot serve, or that passes a stated limit."""
 
 
+class StorageError(LightsplatError, OSError):
+    """A file could not be written. Any earlier file in its place is intact."""
+
+
 class AnomalyError(LightsplatError, RuntimeError):
     """Training met a fault that it was told not to recover from, or could not."""
 

@@ -15,6 +15,8 @@ from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, Gradie
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.loaders import Batch, shrink_batch
 from lightsplat.data.scene import Frame
+from lightsplat.distributed.layout import shards_of
+from lightsplat.distributed.ranks import Ranks
 from lightsplat.errors import InputError, require_choice, require_number
 from lightsplat.gaussians import initial, rows
 from lightsplat.optim import FusedAdam, photometric_loss, schedules
@@ -98,8 +100,14 @@ class SplatModule(SceneModule):
         self.render_info: dict[str, Any] = {}
         self._bad_rows: Tensor | int = 0
         self._untrained_on: str | None = None  # the scene that gave Gaussians not yet trained
-        self._first_step = 0
+        self._first_step, self._images_per_step = 0, 1
         self._resumed_length: int | None = None
+
+    @property
+    def num_gaussians(self) -> int:
+        """On all ranks together."""
+        shards = shards_of(self._trainer)
+        return len(self.splats["means"]) if shards is None else shards.total
 
     # What subclasses change.
 
@@ -120,6 +128,7 @@ class SplatModule(SceneModule):
             "sh_degree": self.sh_degree,
             "rasterize_mode": "antialiased" if self.antialiased else "classic",
             "backend": self.backend,
+            "distributed": shards_of(self._trainer) is not None,
         } | options
         scales, opacities = activate(splats["scales"], splats["opacities"])
         colors = options.pop("colors", (splats["sh0"], splats["shN"]))
@@ -134,11 +143,13 @@ class SplatModule(SceneModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         step, total = self.global_step, _run.total_steps(self.trainer)
+        if not len(batch["image"]):
+            return self._loss_of_nothing()
         if self.coarse_to_fine:
             side = min(batch["image"].shape[1:3])
             batch = shrink_batch(batch, schedules.downscale_at(step, total, side))
         count, height, width, _ = batch["image"].shape
-        degree = schedules.sh_degree_at(step, total, self.sh_degree)
+        degree = schedules.sh_degree_at(step, total, self.sh_degree, self._images_per_step)
         render, _, self.render_info = self.render(
             batch["viewmat"], batch["K"], width, height, sh_degree=degree, absgrad=True
         )
@@ -151,10 +162,20 @@ class SplatModule(SceneModule):
         if milestone or (step + 1) % 10 == 0:
             self.log("train/loss", loss, prog_bar=True, batch_size=count)
         if milestone:
-            gaussians = float(len(self.splats["means"]))
+            gaussians = float(self.num_gaussians)
             self.log("train/gaussians", gaussians, prog_bar=True, batch_size=count)
             self.log("train/bad_rows_culled", float(self._bad_rows), batch_size=count)
         return loss
+
+    def _loss_of_nothing(self) -> Tensor:
+        """Zero, through a camera that sees nothing, so that no other rank is left waiting."""
+        means = self.splats["means"]
+        blind = (means.new_zeros(1, 4, 4), means.new_zeros(1, 3, 3), 1, 1)
+        degree = schedules.sh_degree_at(
+            self.global_step, _run.total_steps(self.trainer), self.sh_degree, self._images_per_step
+        )
+        render, _, self.render_info = self.render(*blind, sh_degree=degree, absgrad=True)
+        return sum((p.flatten()[:0].sum() for p in self.parameters()), render.sum())
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._score("val", batch)
@@ -163,11 +184,17 @@ class SplatModule(SceneModule):
         self._score("test", batch)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self(batch)
+        return self(batch)[: 0 if "padding" in batch else None]
 
     def _score(self, stage: str, batch: Batch) -> None:
-        for name, scores in image_scores(self(batch), batch["image"]).items():
-            self.log(f"{stage}/{name}", scores.mean(), prog_bar=True, batch_size=len(scores))
+        scores = image_scores(self(batch), batch["image"])
+        own = [len(batch["image"]), *(float(values.sum()) for values in scores.values())]
+        # Summed here, because Lightning would round the ranks' mean batch size down.
+        table = Ranks(self.trainer.world_size).table([0] * len(own) if "padding" in batch else own)
+        count, *totals = table.sum(0).tolist()
+        for name, total in zip(scores, totals, strict=True):
+            mean, size = total / count, int(count)
+            self.log(f"{stage}/{name}", mean, prog_bar=True, batch_size=size, sync_dist=True)
 
     # Set-up.
 
@@ -193,7 +220,7 @@ class SplatModule(SceneModule):
             frame,
             at_random=self.init == "random",
             random_count=self.random_points,
-            max_count=densifier.cap(self.splats, device) if densifier else None,
+            max_count=densifier.cap(self.splats, device, self.trainer) if densifier else None,
             generator=generator_for(self.seed, "start"),
         )
         self.start_from(points, colors, frame)
@@ -218,7 +245,7 @@ class SplatModule(SceneModule):
             )
 
     def configure_optimizers(self) -> Any:
-        if not len(self.splats["means"]):
+        if not self.num_gaussians:
             raise InputError(
                 "SplatModule has no Gaussians, and your loaders give it no scene to start from. "
                 "Pass a SceneDataModule, or first call `module.start_from(points, colors)`."
@@ -248,9 +275,10 @@ class SplatModule(SceneModule):
                 f"are rescaled to {total:,}, from step {self.global_step:,} on."
             )
         self._resumed_length, self._first_step = None, self.global_step
+        self._images_per_step = _run.images_per_step(self.trainer)
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, schedules.RunSchedule):
-                config.scheduler.refresh()
+                config.scheduler.refresh(self._images_per_step)
 
     def on_train_end(self) -> None:
         self.render_info = {}  # its graph would stop the module from being copied

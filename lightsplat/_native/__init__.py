@@ -22,6 +22,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+def leave_forked_pool() -> None:
+    """In a forked child, keep torch's own operations off the pool that would hang."""
+    if _forked:
+        torch.set_num_threads(1)
+
+
 def threads() -> int:
     """Threads for one kernel. A forked child gets one, because the pool it inherits would hang."""
     return 1 if _forked else torch.get_num_threads()

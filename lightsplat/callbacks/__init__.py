@@ -1,6 +1,7 @@
 """Lightning callbacks. Each works with no arguments."""
 
 from lightsplat.callbacks.anomaly import AnomalyDetector
+from lightsplat.callbacks.checkpoint import LastCheckpoint
 from lightsplat.callbacks.clamp import GradientClamp
 from lightsplat.callbacks.densification import DensificationScheduler
 from lightsplat.callbacks.exporter import SplatExporter
@@ -10,6 +11,7 @@ __all__ = [
     "AnomalyDetector",
     "DensificationScheduler",
     "GradientClamp",
+    "LastCheckpoint",
     "NaNRepair",
     "SplatExporter",
 ]

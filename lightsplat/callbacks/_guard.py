@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, XLAStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightsplat._run import callbacks_of, steps_done
+from lightsplat.distributed.spawning import ReturnsFromWorkers
 from lightsplat.errors import UnsupportedError, require_choice, require_number
 from lightsplat.guarding.policy import Memory, Policy
 from lightsplat.guarding.supervisor import Supervisor
 from lightsplat.health.incidents import Incident
 
 
-class Guard(Callback):
+class Guard(ReturnsFromWorkers):
     def __init__(
         self,
         *,

@@ -10,7 +10,8 @@ from lightsplat._log import log
 from lightsplat._run import steps_done
 from lightsplat.callbacks._access import module_attribute
 from lightsplat.data.scene import Frame
-from lightsplat.errors import InputError, require_number
+from lightsplat.distributed.layout import shards_of
+from lightsplat.errors import InputError, StorageError, require_number
 from lightsplat.formats import check_extension, save_splats
 from lightsplat.formats.mending import checked_table
 
@@ -50,7 +51,8 @@ class SplatExporter(Callback):
         path = self._path(trainer)
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        writable = path.parent.is_dir() and os.access(path.parent, os.W_OK) and not path.is_dir()
+        if trainer.is_global_zero and not writable:
             raise InputError(f"Cannot write a file at {path}. Give the exporter another `path`.")
         self._exported_step = steps_done(trainer)
 
@@ -58,7 +60,10 @@ class SplatExporter(Callback):
         step = steps_done(trainer)
         if self.every_n_steps and step % self.every_n_steps == 0 and step != self._exported_step:
             self._exported_step = step
-            self.export(trainer, pl_module)
+            try:
+                self.export(trainer, pl_module)
+            except StorageError as error:  # there may be room again by the end
+                log.warning(f"Nothing was exported at step {step:,}. {error}")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.export(trainer, pl_module)
@@ -66,9 +71,12 @@ class SplatExporter(Callback):
             log.info(f"Wrote {self.counts['written']:,} Gaussians to {self._path(trainer)}.")
 
     def export(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Every rank must call it. Only rank 0 writes."""
+        splats = dict(module_attribute(pl_module, self.splats_attr, "splats_attr").items())
+        if (shards := shards_of(trainer)) is not None:
+            splats = {name: shards.gather_on_host(part, to=0) for name, part in splats.items()}
         if not trainer.is_global_zero:
             return
-        splats = dict(module_attribute(pl_module, self.splats_attr, "splats_attr").items())
         # Someone else's module is in the frame of the batches that it was given.
         for owner in (pl_module, getattr(trainer, "datamodule", None)):
             if isinstance(frame := getattr(owner, "frame", None), Frame):

@@ -34,18 +34,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 def plain_messages() -> Iterator[None]:
     """Show our warnings as one line each, and end on our errors without a traceback."""
     with warnings.catch_warnings():
-        show_others = warnings.showwarning
-
-        def show(
-            message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any
-        ) -> None:
-            if issubclass(category, LightsplatWarning):
-                print(f"Warning: {message}", file=sys.stderr)
-            else:
-                show_others(message, category, *args, **kwargs)
-
-        warnings.showwarning = show
+        show_warnings_plainly()
         try:
             yield
         except LightsplatError as error:
             raise SystemExit(f"Error: {error}") from None
+
+
+def show_warnings_plainly() -> None:
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, LightsplatWarning):
+            print(f"Warning: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *args, **kwargs)
+
+    warnings.showwarning = show

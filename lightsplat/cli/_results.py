@@ -15,6 +15,8 @@ from PIL import Image
 
 from lightsplat._files import atomic_write
 from lightsplat.data.datamodule import SceneDataModule
+from lightsplat.data.loaders import ViewLoader
+from lightsplat.distributed.strategy import ShardedSplatStrategy
 from lightsplat.errors import InputError
 from lightsplat.module import SplatModule
 from lightsplat.optim.metrics import image_scores
@@ -25,6 +27,8 @@ _RESULTS = ("splat.ply", "metrics.json", "checkpoints/last.ckpt")
 
 def choose_out_dir(config: DictConfig, resume: Path | None) -> Path:
     if config.out_dir is None:
+        if config.resume == "auto":
+            raise InputError("`resume=auto` looks in `out_dir`. Give one, the same each time.")
         scene = (
             "builtin" if config.data.path is None else Path(str(config.data.path)).resolve().name
         )
@@ -40,6 +44,7 @@ def choose_out_dir(config: DictConfig, resume: Path | None) -> Path:
         )
         out_dir = out_dir if swept else out_dir / str(HydraConfig.get().job.num)
     own_run = resume is not None and resume.resolve().is_relative_to(out_dir.resolve())
+    own_run |= config.resume == "auto"
     if not (config.overwrite or own_run) and any((out_dir / name).exists() for name in _RESULTS):
         raise InputError(
             f"{out_dir} holds the results of an earlier run. Choose another `out_dir`, go on with "
@@ -69,8 +74,10 @@ def clear_incidents(out_dir: Path) -> None:
 def score_and_preview(out_dir: Path, module: SplatModule, data: SceneDataModule) -> dict[str, Any]:
     """Score the held-out views, or all if there are none, and save a few beside their photos."""
     device = module.trainer.strategy.root_device
+    if isinstance(module.trainer.strategy, ShardedSplatStrategy):  # it may fit no one device
+        device, module.backend = torch.device("cpu"), "auto"
     module.to(device)
-    loader = data.predict_dataloader()
+    loader = ViewLoader(data, data.held_out_views or data.scene.views, shared=False)
     stride = math.ceil(len(loader) / _PREVIEWS)
     for stale in (out_dir / "previews").glob("view_*.png"):
         stale.unlink()

@@ -1,13 +1,22 @@
 """The command line's own small callbacks."""
 
+import logging
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.utilities import rank_zero_only
 from tqdm import tqdm
+
+from lightsplat._log import log
+from lightsplat._run import callbacks_of
+from lightsplat.callbacks import DensificationScheduler, LastCheckpoint, SplatExporter
+from lightsplat.callbacks._guard import Guard
+from lightsplat.cli import _results, show_warnings_plainly
 
 
 class Stopwatch(Callback):
@@ -33,14 +42,50 @@ class Stopwatch(Callback):
         self.seconds = state_dict["seconds"]
 
 
-class LastCheckpoint(Callback):
-    """Keeps one checkpoint, from the end of the latest epoch."""
+class Results(Callback):
+    """Scores the scene and writes `metrics.json`, on rank 0. List it after the exporter."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, out_dir: Path) -> None:
+        self.out_dir = out_dir
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.path, weights_only=False)
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+
+        def first(kind: type) -> Any:
+            return next((c for c in callbacks_of(trainer) if isinstance(c, kind)), None)
+
+        data, guard = trainer.datamodule, first(Guard)  # type: ignore[attr-defined]
+        metrics = _results.score_and_preview(self.out_dir, pl_module, data) | {
+            "num_gaussians": pl_module.num_gaussians,
+            "steps": trainer.global_step,
+            "train_seconds": first(Stopwatch).seconds,
+            "densification": dict(getattr(first(DensificationScheduler), "counts", {})),
+            "guards": dict(getattr(guard, "counts", {})),
+            "export": first(SplatExporter).counts,
+            "failed_checkpoints": first(LastCheckpoint).failures,
+        }
+        _results.write_metrics(self.out_dir, metrics)
+
+
+class QuietWorkers(Callback):
+    """A spawned worker starts with none of the command's settings for the console."""
+
+    def __reduce__(self) -> Any:
+        return (_quiet_workers, ())
+
+
+def _quiet_workers() -> QuietWorkers:
+    quieten()
+    show_warnings_plainly()
+    log.addFilter(lambda record: record.levelno > logging.INFO or not rank_zero_only.rank)
+    return QuietWorkers()
+
+
+def quieten() -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # between Lightning and torch
 
 
 class RunProgressBar(ProgressBar):

@@ -1,15 +1,13 @@
 """`lightsplat train`: one run from `configs/`, into `out_dir`."""
 
-import logging
+import json
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import hydra
-import torch
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import InstantiationException
 from lightning.pytorch import Callback, Trainer
@@ -19,17 +17,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightsplat._log import log
 from lightsplat._scene_module import refuse_unsupported
-from lightsplat.callbacks import SplatExporter
-from lightsplat.cli import _results, _resume, plain_messages
-from lightsplat.cli._run_callbacks import LastCheckpoint, RunProgressBar, Stopwatch
+from lightsplat.callbacks import LastCheckpoint, SplatExporter
+from lightsplat.cli import _launch, _results, _resume, plain_messages
+from lightsplat.cli._run_callbacks import QuietWorkers, Results, RunProgressBar, Stopwatch, quieten
 from lightsplat.errors import AnomalyError, InputError, require_number
 
 _PATH_KEYS = ("data.path", "out_dir", "resume")
 
 
 def main(arguments: Sequence[str]) -> None:
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # between Lightning and torch
+    quieten()
     with patch.object(sys, "argv", ["lightsplat train", *map(_quoted_path, arguments)]):
         _job()
 
@@ -51,44 +48,52 @@ def _job(config: DictConfig) -> None:
 
 
 def train(config: DictConfig) -> dict[str, Any]:
-    """Run one job, and return what it wrote to `metrics.json`."""
+    """Run one job. Returns what it wrote to `metrics.json`, or nothing on a rank but the first."""
     require_number("trainer.max_steps", config.trainer.max_steps, 1, whole=True)
-    resume = None if config.resume is None else Path(str(config.resume)).expanduser()
-    saved = None if resume is None else _resume.read_checkpoint(resume)
-    data_path = config.data.path
-    data = _build(config.data, path=None if data_path is None else str(data_path))
-    module = _build(config.model, seed=config.seed, default_callbacks=False)
-    densifiers = [_build(config.densify)] if config.densify else []
-    guards = _guards(config.get("guards"))
+    resume = None if config.resume in (None, "auto") else Path(str(config.resume)).expanduser()
     out_dir = _results.choose_out_dir(config, resume)
-
-    stopwatch, exporter = Stopwatch(), SplatExporter(out_dir / "splat.ply")
-    checkpoint = LastCheckpoint(out_dir / "checkpoints" / "last.ckpt")
-    callbacks = [*guards, *densifiers, stopwatch, exporter, checkpoint]
+    last = out_dir / "checkpoints" / "last.ckpt"
+    if config.resume == "auto" and last.exists():
+        resume = last
+    saved = None if resume is None else _resume.read_checkpoint(resume)
+    data_path = None if config.data.path is None else str(config.data.path)
+    data = _build(config.data, path=data_path)
+    module = _build(config.model, seed=config.seed, default_callbacks=False)
+    guards = _guards(config.get("guards"))
+    callbacks = [
+        *guards,
+        *([_build(config.densify)] if config.densify else []),
+        Stopwatch(),
+        SplatExporter(out_dir / "splat.ply"),
+        LastCheckpoint(last, config.get("checkpoint_every_n_steps", 0)),
+        Results(out_dir),
+        QuietWorkers(),
+    ]
     trainer = _trainer(config.trainer, out_dir, callbacks)
-    # Most mistakes show in these two, so they come before anything is written or launched.
+
+    # Most mistakes show here, before anything is written or launched.
     refuse_unsupported(trainer)
     data.setup("fit")
     if saved is not None:
         _resume.check_same_run(saved, module, data)
-    _results.write_config(out_dir, config)
-    if saved is None and config.overwrite:
-        _results.clear_incidents(out_dir)
-    trainer.fit(module, data, ckpt_path=resume, weights_only=True)
+    if trainer.is_global_zero:
+        _results.write_config(out_dir, config)
+        if saved is None and config.overwrite:
+            _results.clear_incidents(out_dir)
+        if config.resume == "auto" and saved is not None:
+            log.info(f"Going on from {resume}.")
+    if _launch.spawns(trainer):  # sharing the photos would take a file descriptor for each
+        data = _build(config.data, path=data_path)
+    with _launch.minding_workers(trainer):
+        trainer.fit(module, data, ckpt_path=resume, weights_only=True)
+    if not trainer.is_global_zero:
+        return {}
 
-    metrics = _results.score_and_preview(out_dir, module, data) | {
-        "num_gaussians": len(module.splats["means"]),
-        "steps": trainer.global_step,
-        "train_seconds": stopwatch.seconds,
-        "densification": dict(densifiers[0].counts) if densifiers else {},
-        "guards": dict(guards[0].counts) if guards else {},
-        "export": exporter.counts,
-    }
-    _results.write_metrics(out_dir, metrics)
+    metrics: dict[str, Any] = json.loads((out_dir / "metrics.json").read_text())
     log.info(_results.summary(out_dir, metrics))
     if guards and guards[0].stopped:
         raise AnomalyError(
-            f"The guards stopped the run at step {trainer.global_step:,}. The results are from its "
+            f"The guards stopped the run at step {metrics['steps']:,}. The results are from its "
             f"last good state, and the diagnosis is above and in {out_dir / 'incidents'}."
         )
     return metrics
@@ -107,9 +112,8 @@ def _build(config: DictConfig, **arguments: Any) -> Any:
 
 
 def _trainer(config: DictConfig, out_dir: Path, callbacks: list[Callback]) -> Trainer:
-    options: Any = OmegaConf.to_container(config, resolve=True)
-    if options["accelerator"] == "auto":  # Lightning would choose MPS, which has no renderer
-        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    given: Any = OmegaConf.to_container(config, resolve=True)
+    options = _launch.with_strategy(given)
     if options["enable_progress_bar"]:
         callbacks = [*callbacks, RunProgressBar()]
     defaults = {

@@ -23,6 +23,7 @@ class SceneDataModule(LightningDataModule):
         downscale: Divides the photos' size on disk.
         holdout_every: Holds out images 0, n, 2n... in name order for `validate` and `test`.
             0 trains on all.
+        batch_size: Training images in a batch, on each device. They must all be of one size.
     """
 
     def __init__(
@@ -30,10 +31,13 @@ class SceneDataModule(LightningDataModule):
         path: str | os.PathLike[str] | None = None,
         downscale: float = 1,
         holdout_every: int = 8,
+        batch_size: int = 1,
     ) -> None:
         super().__init__()
         require_number("downscale", downscale, 1)
         require_number("holdout_every", holdout_every, 0, whole=True)
+        require_number("batch_size", batch_size, 1, whole=True)
+        self.batch_size = batch_size
         self.path = None if path is None else Path(path).expanduser()
         self.downscale = downscale
         self.holdout_every = holdout_every
@@ -73,6 +77,12 @@ class SceneDataModule(LightningDataModule):
             raise InputError(
                 f"`holdout_every`={self.holdout_every} leaves none of the {len(self.scene.views)} "
                 "photos to train on. Set it to 0 to train on all."
+            )
+        sizes = {view.image.shape for view in self.train_views}
+        if self.batch_size > 1 and len(sizes) > 1 and stage == "fit":
+            raise InputError(
+                f"`batch_size` is {self.batch_size}, but the photos have {len(sizes)} sizes. Use "
+                "the Trainer's `accumulate_grad_batches` instead."
             )
         for view in self.held_out_views or self.scene.views:
             if min(view.image.shape[:2]) < _MIN_SIDE:

@@ -1,6 +1,7 @@
 """How hard the loss has pulled on each Gaussian's position on screen."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,44 +15,49 @@ class ScreenGradients:
         self.rows: dict[str, Tensor] = {}  # "sum" and "views", each [N]
         self.absolute = False  # whether these are absgrad's magnitudes
         self.image_size = 1  # the longer side of the latest render
-        self._pending: list[tuple[str, Tensor | None, Tensor]] = []
-        self._pending_count = 0  # of the Gaussians, when those were rendered
+        self.held: Tensor | None = None  # [2, N]: to be added to `rows` if the step is kept
 
     def reset(self, count: int, device: torch.device) -> None:
-        self._pending = []
+        self.held = None
         self.rows = {
             name: torch.zeros(count, dtype=torch.float32, device=device)
             for name in ("sum", "views")
         }
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "ScreenGradients":
+        """A copy with `change` applied to each per-Gaussian tensor [N]."""
+        result = copy.copy(self)
+        result.rows = {name: change(values) for name, values in self.rows.items()}
+        result.held = None if self.held is None else torch.stack(list(map(change, self.held)))
+        return result
+
     def state_dict(self) -> dict[str, Any]:
-        rows = {name: values.clone() for name, values in self.rows.items()}
-        return {
-            "rows": rows,
-            "absolute": self.absolute,
-            "image_size": self.image_size,
-            "pending": list(self._pending),
-        }
+        return vars(self.mapped(Tensor.clone))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.rows = {name: values.clone() for name, values in state["rows"].items()}
-        self.absolute, self.image_size = state["absolute"], state["image_size"]
-        self._pending = list(state.get("pending", ()))
-        self._pending_count = len(self.rows.get("sum", ()))
+        vars(self).update(state)
+        vars(self).update(self.state_dict())  # copies, as they are added to in place
 
     def mean(self) -> Tensor:  # [N]
         return self.rows["sum"] / self.rows["views"].clamp(min=1)
 
-    @torch.no_grad()
-    def add(
-        self, info: Mapping[str, Any], loss_scale: float | Tensor = 1.0, *, hold: bool = False
-    ) -> Tensor | None:
-        """Take in a render's gradients, from our `info` or gsplat's, packed or not.
+    def add(self, info: Mapping[str, Any], loss_scale: float | Tensor = 1.0) -> Tensor | None:
+        """Take in a render's gradients at once. Returns how many were not finite."""
+        if (measured := self.measure(info, loss_scale)) is None:
+            return None
+        self.hold(measured[0])
+        self.settle(keep=True)
+        return measured[1]
 
-        With `hold`, they count only once `settle` keeps them.
+    @torch.no_grad()
+    def measure(
+        self, info: Mapping[str, Any], loss_scale: float | Tensor = 1.0
+    ) -> tuple[Tensor, Tensor] | None:
+        """A render's part of the statistics, from our `info` or gsplat's, packed or not.
 
         Returns:
-            How many were left out for not being finite; None if the render has no gradients.
+            The sums and views [2, N], and how many gradients were left out for not being finite.
+            None if the render has no gradients.
         """
         means2d = info["means2d"]
         gradients = getattr(means2d, "absgrad", None)
@@ -60,29 +66,36 @@ class ScreenGradients:
             gradients = means2d.grad
         if gradients is None:
             return None
-        self.absolute, self.image_size = absolute, int(max(info["width"], info["height"]))
+        sizes = info.get("image_sizes") or [(info["width"], info["height"])]
+        self.absolute, self.image_size = absolute, int(max(map(max, sizes)))
 
         # In units of half the image, for the loss of one view.
-        x, y = (gradients.float() * (info["n_cameras"] / 2 / loss_scale)).unbind(-1)
-        lengths = torch.hypot(x * info["width"], y * info["height"])
+        gradients = gradients.float() * (info["n_cameras"] / 2 / loss_scale)
+        parts = gradients.split(info["image_counts"]) if len(sizes) > 1 else [gradients]
+        lengths = torch.cat(
+            [
+                torch.hypot(part[..., 0] * width, part[..., 1] * height)
+                for part, (width, height) in zip(parts, sizes, strict=True)
+            ]
+        )
         drawn = info["radii"][..., 0] > 0
         usable = drawn & (lengths < 1e30)  # false for NaN, and leaves room to add up
-        for name, values in (("sum", lengths.where(usable, 0)), ("views", usable.float())):
-            ids = info.get("gaussian_ids")
-            self._pending.append(
-                (name, ids, values.flatten(0, -2).sum(0) if ids is None else values)
-            )
-        self._pending_count = len(self.rows["sum"])
-        if not hold:
-            self.settle(keep=True)
-        return (drawn ^ usable).count_nonzero()
+        values = torch.stack([lengths.where(usable, 0), usable.float()])
+        if (ids := info.get("gaussian_ids")) is None:
+            totals = values.flatten(1, -2).sum(1)
+        else:
+            totals = values.new_zeros(2, len(self.rows["sum"]))
+            for total, column in zip(totals, values, strict=True):
+                total.index_add_(0, ids, column)
+        return totals, (drawn ^ usable).count_nonzero()
+
+    def hold(self, totals: Tensor) -> None:  # [2, N]
+        fits = self.held is not None and self.held.shape == totals.shape
+        self.held = self.held + totals if fits and self.held is not None else totals
 
     def settle(self, *, keep: bool) -> None:
-        same_rows = self._pending_count == len(self.rows["sum"])
-        for name, ids, values in self._pending if keep and same_rows else ():
-            total = self.rows[name]
-            if ids is None:
-                total += values.to(total.device)
-            else:
-                total.index_add_(0, ids.to(total.device), values.to(total.device))
-        self._pending = []
+        """What is held is dropped in any case if rows have come or gone since."""
+        held, self.held = self.held, None
+        if keep and held is not None and held.shape[1] == len(self.rows["sum"]):
+            self.rows["sum"] += held[0]
+            self.rows["views"] += held[1]

@@ -74,6 +74,7 @@ class MCMCRule(Rule):
         rows = (gates > 1e-4).nonzero()[:, 0]
         means, rotations = splats["means"][rows], rotation_matrices(splats["quats"][rows])
         strength = self.noise * 0.01**situation.progress / situation.scene_scale
+        strength *= math.sqrt(situation.images_per_step)  # the same diffusion for each image
         # Isotropic noise looks the same in a Gaussian's own axes, which saves one rotation.
         steps = torch.empty_like(means).normal_(generator=situation.generator)
         spreads = (2 * splats["scales"][rows]).exp() * (strength * gates[rows, None])

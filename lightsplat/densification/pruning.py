@@ -22,7 +22,7 @@ class Casualties(NamedTuple):
     counts: dict[str, int]
 
 
-def _broken_rows(splats: Table) -> Tensor:  # [N]
+def broken_rows(splats: Table) -> Tensor:  # [N]
     sound = in_range(splats["scales"].exp()) & (splats["quats"].norm(dim=-1) >= MIN_QUAT_NORM)
     for name, tensor in drawn_or_trained(splats).items():
         if name != "scales":
@@ -37,7 +37,7 @@ def find_casualties(
 
     At least one row always survives.
     """
-    broken = _broken_rows(splats)
+    broken = broken_rows(splats)
     count, nobody = len(broken), torch.zeros_like(broken)
     if broken.all():
         warn(

@@ -18,6 +18,7 @@ class Situation:
     progress: float  # of the run, from 0 to 1
     after_reset: bool  # whether opacities have been reset yet
     generator: torch.Generator  # on the splats' device
+    images_per_step: int = 1
 
 
 class Refinement(NamedTuple):

@@ -17,6 +17,7 @@ class Timetable:
     stop: float
     interval: int | None
     opacity_reset_interval: int | None
+    images_per_step: int = 1  # the default intervals count images
 
     def __post_init__(self) -> None:
         for name, value in (("start", self.start), ("stop", self.stop)):
@@ -37,7 +38,8 @@ class Timetable:
             round(at * total_steps) if isinstance(at, float) else at
             for at in (self.start, self.stop)
         )
-        interval = self.interval or min(max(total_steps // 20, 10), 100)
+        longest = max(100 // self.images_per_step, 10)
+        interval = self.interval or min(max(total_steps // 20, 10), longest)
         first = max(1, -(-start // interval)) * interval
         # Never on the last step: what it added would stay untrained.
         return range(first, min(stop, total_steps - 1) + 1, interval)
@@ -46,7 +48,7 @@ class Timetable:
         """Only before the last refinement, which prunes what has not recovered."""
         interval = self.opacity_reset_interval
         if interval is None:
-            interval = max(total_steps // 10, 3000)
+            interval = max(total_steps // 10, 3000 // self.images_per_step, 300)
         refinements = self.refinements(total_steps)
         return bool(interval and refinements) and step % interval == 0 and step < refinements[-1]
 

@@ -4,7 +4,7 @@ Parameters, optimiser state and running statistics change here together, so that
 out of step.
 """
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from lightsplat.errors import InputError
 # An nn.ParameterDict or a dict of tensors, each with one row for each Gaussian.
 Table = Any
 
-_GEOMETRY = {"means": (3,), "quats": (4,), "scales": (3,), "opacities": ()}
+GEOMETRY = {"means": (3,), "quats": (4,), "scales": (3,), "opacities": ()}
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class RowEdit:
 
 def count_rows(splats: Table) -> int:
     """The number of Gaussians, after checking that the table is one."""
-    missing = [name for name in _GEOMETRY if name not in splats]
+    missing = [name for name in GEOMETRY if name not in splats]
     if missing:
-        raise InputError(f"The splats lack {missing}. They need at least {list(_GEOMETRY)}.")
+        raise InputError(f"The splats lack {missing}. They need at least {list(GEOMETRY)}.")
     count = len(splats["means"])
     for name, tensor in splats.items():
-        wanted = (count, *_GEOMETRY.get(name, tensor.shape[1:]))
+        wanted = (count, *GEOMETRY.get(name, tensor.shape[1:]))
         if tensor.shape != wanted:
             raise InputError(
                 f"splats[{name!r}] has shape {list(tensor.shape)}, but must be {list(wanted)}. "
@@ -57,7 +57,7 @@ def drawn_or_trained(splats: Table) -> dict[str, Tensor]:
     return {
         name: tensor
         for name, tensor in splats.items()
-        if tensor.requires_grad or name in (*_GEOMETRY, "sh0", "shN")
+        if tensor.requires_grad or name in (*GEOMETRY, "sh0", "shN")
     }
 
 
@@ -82,13 +82,20 @@ def apply_edit(
     splats: Table,
     optimizers: Iterable[Optimizer] = (),
     statistics: MutableMapping[str, Tensor] | None = None,
+    *,
+    fetch: Callable[[Tensor], Tensor] | None = None,
 ) -> None:
     """Replace each tensor of `splats`, also inside the optimisers that hold it.
 
     Everything is allocated before anything is replaced, so running out of memory changes nothing.
+
+    Args:
+        fetch: Gets the source rows of a tensor, where some are on other ranks.
     """
 
     def select(old: Tensor) -> Tensor:
+        if fetch is not None:
+            return fetch(old)
         if not len(old):
             return old.new_zeros(len(edit.source), *old.shape[1:])
         return old.index_select(0, edit.source)
@@ -133,6 +140,12 @@ def overwrite(
     for optimizer in forget_in:
         for key in _per_row_state(optimizer, param):
             optimizer.state[param][key][rows] = 0
+
+
+def replace_tensors(splats: Table, change: Callable[[Tensor], Tensor]) -> None:
+    """For cutting up or joining a table that no optimiser is training."""
+    for name, old in list(splats.items()):
+        splats[name] = _like(old, change(old))
 
 
 def resize_for_loading(splats: Table, state_dict: Mapping[str, Any], prefix: str) -> None:

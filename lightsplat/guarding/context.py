@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightsplat import _run
-from lightsplat.distributed.ranks import Ranks
+from lightsplat.distributed.layout import Layout
 from lightsplat.guarding.policy import Memory, Policy
 from lightsplat.guarding.splats import SplatWatch
 from lightsplat.health.state import TrainingState
@@ -16,9 +16,10 @@ class Context:
     def __init__(self, trainer: Trainer, policy: Policy, memory: Memory) -> None:
         self.trainer, self.policy, self.memory = trainer, policy, memory
         self.module = trainer.lightning_module
-        self.ranks = Ranks(trainer.world_size)
+        self.layout = Layout(trainer)
+        self.ranks, self.copies = self.layout.ranks, self.layout.copies
         self.step = _run.steps_done(trainer)  # the one in progress, counted from 0
-        self.splats = SplatWatch.find(trainer, policy, memory)
+        self.splats = SplatWatch.find(trainer, self.layout, policy, memory)
         loose = dict if self.splats is None else self.splats.named
         self.state = TrainingState(self.module, trainer.optimizers, loose)
 
@@ -26,10 +27,6 @@ class Context:
     def scaler(self) -> Any:
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         return scaler if scaler is not None and scaler.is_enabled() else None
-
-    def copies(self, tensor: Tensor) -> int:
-        """How many ranks hold the same values of this parameter or buffer."""
-        return self.ranks.size
 
     def union(self, tensor: Tensor, mask: Tensor) -> Tensor:
         """A mask over `tensor`, joined with those of its replicas."""

@@ -194,6 +194,9 @@ class Escalation:
         self, incident: Incident, *, alone: bool = False, half_updated: bool = False
     ) -> None:
         recovery = self._recovery
+        if alone and not self._run.layout.is_replicated:
+            log.warning("lightsplat: one rank alone cannot save a model that is spread over many.")
+            return
         if half_updated or not self.calm or recovery.find(alone=alone):
             # Going back may resize the Gaussians, which the ranks can only do together.
             if (alone and self._run.ranks.size > 1) or not recovery.can_go_back(alone=alone):

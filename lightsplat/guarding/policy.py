@@ -101,6 +101,7 @@ class Memory:
             "gradients": {which: trend.state_dict() for which, trend in self.gradients.items()},
             "losses": {which: trend.state_dict() for which, trend in self.losses.items()},
             "scene_size": self.scene_size,
+            "stopped": self.stopped,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -110,4 +111,4 @@ class Memory:
             self.gradients[which].load_state_dict(saved)
         for which, saved in state["losses"].items():
             self.losses[which].load_state_dict(saved)
-        self.scene_size = state["scene_size"]
+        self.scene_size, self.stopped = state["scene_size"], state.get("stopped", False)

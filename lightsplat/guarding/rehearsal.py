@@ -16,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightsplat import _run
+from lightsplat.distributed.backward import cut_graph
+from lightsplat.distributed.layout import is_fsdp
+from lightsplat.distributed.ranks import Ranks
 from lightsplat.guarding.reading import Turn
 from lightsplat.health import batches, scan
 from lightsplat.health.faults import describe_values
@@ -23,6 +26,7 @@ from lightsplat.health.incidents import Origin
 from lightsplat.health.randomness import Randomness, own_generators
 from lightsplat.health.state import BufferBackup, TrainingState
 from lightsplat.health.tracing import Tracer, storage_key
+from lightsplat.rendering.exchange import take_anchors
 
 
 @dataclass
@@ -60,8 +64,10 @@ def rehearse(trainer: Trainer, state: TrainingState, turn: Turn, *, trace: bool 
                 place = tracer.last_place
                 outcome.origin = Origin("loss", "the loss", file=place.file, line=place.line)
             tracer.watch_graph(loss)
-        if loss.requires_grad:
-            module.backward(loss, *args, **kwargs)
+        if is_fsdp(trainer) and Ranks(trainer.world_size).any(not loss.requires_grad):
+            cut_graph(trainer, loss.clone())
+        elif (anchored := sum(take_anchors(), loss)).requires_grad:
+            module.backward(anchored, *args, **kwargs)
 
     def in_place_of_update(closure: Callable[[], Any] | None = None, **_: Any) -> Any:
         result = None if closure is None else closure()
@@ -79,6 +85,7 @@ def rehearse(trainer: Trainer, state: TrainingState, turn: Turn, *, trace: bool 
         for optimizer in _run.steppers(trainer):
             stack.enter_context(_replaced(optimizer, step=in_place_of_update))
         turn.randomness.restore()
+        take_anchors()
         try:
             with nullcontext() if tracer is None else tracer.following():
                 if tracer is not None:

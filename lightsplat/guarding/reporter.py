@@ -9,6 +9,7 @@ from typing import Any
 
 from lightsplat import _run
 from lightsplat._bundles import save_bundle
+from lightsplat._checkpoints import write_atomically
 from lightsplat._log import log
 from lightsplat.guarding.context import Context
 from lightsplat.guarding.reading import Turn
@@ -61,7 +62,6 @@ class Reporter:
         path = self.folder / f"step_{incident.step:07}_{incident.kind}.pt"
         written = False
         if alone or run.ranks.rank == (incident.rank or 0):
-            whole = all(run.copies(p) == run.ranks.size for p in run.state.parameters().values())
             with self._writing(path):
                 contents = {
                     "incident": incident.to_dict(),
@@ -69,7 +69,7 @@ class Reporter:
                     "batch": turn.batch,
                     "batch_idx": turn.index,
                     "randomness": turn.randomness.state_dict(),
-                    "state_dict": run.module.state_dict() if whole else None,
+                    "state_dict": run.module.state_dict() if run.layout.is_replicated else None,
                     "renders": list(renders.values()),
                 }
                 save_bundle(path, contents)
@@ -85,8 +85,12 @@ class Reporter:
 
     def checkpoint(self, incident: Incident, *, alone: bool = False) -> None:
         path = self.folder / "last_good.ckpt"
+        write_atomically(self._run.trainer)
+        failed = True
         with self._writing(path):
             _run.save_checkpoint(self._run.trainer, path, alone=alone)
+            failed = False
+        if not (failed if alone else self._run.ranks.any(failed)):
             incident.checkpoint = str(path)
 
     def log_counts(self) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightsplat._run import callbacks_of
+from lightsplat.distributed.layout import Layout, is_fsdp
 from lightsplat.errors import InputError
 from lightsplat.gaussians import faults, rows
 from lightsplat.guarding.policy import Memory, Policy
@@ -28,22 +29,30 @@ class Sight(NamedTuple):
 
 
 class SplatWatch:
-    def __init__(self, trainer: Trainer, splats_attr: str, info_attr: str, memory: Memory) -> None:
+    def __init__(
+        self, trainer: Trainer, layout: Layout, splats_attr: str, info_attr: str, memory: Memory
+    ) -> None:
         self._trainer, self._splats_attr, self._info_attr = trainer, splats_attr, info_attr
+        self._layout = layout
         # Only lightsplat's own densifier is known to survive a change in the number of rows.
         self._densifier: Any = next(
             (c for c in callbacks_of(trainer) if hasattr(c, "row_statistics")), None
         )
         if memory.scene_size is None:
             usual = float(self.table["scales"].detach().nanmedian().exp().nan_to_num(0, 0))
-            memory.scene_size = max(faults.scene_size(self.table["means"]), usual)
+            sizes = [faults.scene_size(self.table["means"]), usual]
+            memory.scene_size = float(layout.ranks.table(sizes).max())
         self.scales = faults.ScaleRange.for_scene(memory.scene_size)
         self._last_render: weakref.ref[Tensor] | None = None
         self._editions = itertools.count()
         self.adopt_edition(next(self._editions))
 
     @classmethod
-    def find(cls, trainer: Trainer, policy: Policy, memory: Memory) -> "SplatWatch | None":
+    def find(
+        cls, trainer: Trainer, layout: Layout, policy: Policy, memory: Memory
+    ) -> "SplatWatch | None":
+        if is_fsdp(trainer):  # which hides the rows, so that they are guarded as any other tensor
+            return None
         attr = policy.splats_attr or "splats"
         try:
             rows.count_rows(attrgetter(attr)(trainer.lightning_module))
@@ -51,7 +60,7 @@ class SplatWatch:
             if policy.splats_attr is None:
                 return None
             raise InputError(f"`splats_attr` is {attr!r}, which holds no splats: {error}") from None
-        return cls(trainer, attr, policy.info_attr or "render_info", memory)
+        return cls(trainer, layout, attr, policy.info_attr or "render_info", memory)
 
     @property
     def table(self) -> rows.Table:
@@ -84,7 +93,7 @@ class SplatWatch:
         self._means = weakref.ref(self.table["means"])
 
     def edit(self, edit: rows.RowEdit) -> None:
-        rows.apply_edit(edit, self.table, self._trainer.optimizers, self.statistics)
+        self._layout.edit_own_rows(edit, self.table, self.statistics)
 
     # What was rendered.
 
@@ -102,7 +111,8 @@ class SplatWatch:
         if radii is None or (self._last_render is not None and self._last_render() is radii):
             return None
         self._last_render = weakref.ref(radii)
-        return Sight(radii.max() if radii.numel() else 0.0, info.get("n_bad_rows", 0.0))
+        drawn = info["n_drawn"] if "n_drawn" in info else radii.max() if radii.numel() else 0.0
+        return Sight(drawn, info.get("n_bad_rows", 0.0))
 
     def culled_rows(self) -> Tensor | None:  # [N]
         culled = self._info.get("bad_rows")
@@ -110,9 +120,8 @@ class SplatWatch:
 
     def opacities_were_reset(self) -> bool:
         """Densifiers lower every opacity now and then, and the loss jumps by design."""
-        if not self.count:
-            return False
-        return 1 / 255 < float(self.table["opacities"].detach().max().sigmoid()) < 0.05
+        own = float(self.table["opacities"].detach().max().sigmoid()) if self.count else 0.0
+        return bool(1 / 255 < self._layout.ranks.table([own]).max() < 0.05)
 
     # What is wrong, and mending it.
 
@@ -156,5 +165,8 @@ class SplatWatch:
             self.edit(rows.RowEdit(source=kept, fresh=kept[:0]))
             return
         for key, tensor in self.table.items():
-            values = tensor.new_tensor(-15) if key == "opacities" else tensor[kept[:1]]
+            blank = {"opacities": -15, "quats": 1, "scales": self.scales.high - 15}.get(key, 0)
+            values = (
+                tensor[kept[:1]] if len(kept) and key != "opacities" else tensor.new_tensor(blank)
+            )
             rows.overwrite(self.table, key, chosen, values, self._trainer.optimizers)

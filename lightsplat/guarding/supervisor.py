@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightsplat import _run
 from lightsplat._log import log
+from lightsplat.distributed.backward import cut_graph, give_graph
+from lightsplat.distributed.layout import is_fsdp
 from lightsplat.errors import AnomalyError
 from lightsplat.guarding.context import Context
 from lightsplat.guarding.diagnosis import Diagnoser
@@ -107,9 +110,14 @@ class Supervisor:
         evidence.losses.append(loss.detach().sum() if loss.ndim else loss.detach())
         evidence.empty |= self._window[-1].empty_field is not None
         self._note_render()
-        if not loss.requires_grad and run.policy.detection is not None:
-            evidence.graphless = True
-            _run.give_graph(run.trainer, loss)
+        if run.policy.detection is None:
+            return
+        evidence.graphless |= not loss.requires_grad
+        if is_fsdp(run.trainer):
+            if run.ranks.any(not loss.requires_grad):
+                cut_graph(run.trainer, loss)
+        elif not loss.requires_grad:
+            give_graph(run.trainer, loss)
 
     def _note_render(self) -> None:
         if self._run.splats is not None and (sight := self._run.splats.new_sight()) is not None:
@@ -191,9 +199,23 @@ class Supervisor:
             ours = isinstance(error, AnomalyError) or self._run.policy.detection is None
             if self._in_batch and isinstance(error, Exception) and not ours:
                 self._report(error)
+            elif isinstance(error, KeyboardInterrupt | SIGTERMException) and not ours:
+                self._save_on_interrupt()
             self._reporter.log_counts()
         finally:
             self.close()
+
+    def _save_on_interrupt(self) -> None:
+        trainer = self._run.trainer
+        saves = any(getattr(c, "saves_on_signal", False) for c in _run.callbacks_of(trainer))
+        if saves or not trainer.is_global_zero:
+            return
+        if self._in_batch:
+            self._judge.buffers.restore()
+        note = Incident(self._run.step, "interrupt", "interrupted")
+        self._escalation.leave_checkpoint(note, alone=True, half_updated=self._gate.updating)
+        if note.checkpoint is not None:
+            log.warning(f"lightsplat: the run was interrupted. Go on from {note.checkpoint}.")
 
     def _report(self, error: Exception) -> None:
         incident = self._diagnoser.of_exception(error, self._window[-1])

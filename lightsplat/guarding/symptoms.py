@@ -90,7 +90,7 @@ class Examiner:
         run, trend = self._run, self._run.memory.losses[which]
         if reading.loss is None or not reading.loss > trend.high():
             return False
-        if run.splats is not None and run.ranks.any(run.splats.opacities_were_reset()):
+        if run.splats is not None and run.splats.opacities_were_reset():
             trend.forget()
             return False
         return True

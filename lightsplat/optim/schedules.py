@@ -35,17 +35,18 @@ def base_rate(name: str) -> float:
     return RATES.get(name, OTHER_RATE).base
 
 
-def rate_factor(name: str, step: int, total_steps: int) -> float:
+def rate_factor(name: str, step: int, total_steps: int, images_per_step: int = 1) -> float:
     """What multiplies a group's base rate."""
     rate = RATES.get(name, OTHER_RATE)
     progress = min(step / total_steps, 1)
-    shortness = min(max(_FULL_RUN / total_steps, 1), 30)
-    return shortness ** (rate.early + progress * (rate.late - rate.early)) * rate.decay**progress
+    shortness = min(max(_FULL_RUN / (total_steps * images_per_step), 1), 30)
+    boost = shortness ** (rate.early + progress * (rate.late - rate.early))
+    return boost * rate.decay**progress * images_per_step**0.5
 
 
-def sh_degree_at(step: int, total_steps: int, max_degree: int) -> int:
-    """One more degree after each tenth of the run, or each 1,000 steps if that is sooner."""
-    return min(step // max(1, min(total_steps // 10, 1000)), max_degree)
+def sh_degree_at(step: int, total_steps: int, max_degree: int, images_per_step: int = 1) -> int:
+    """One more degree after each tenth of the run, or each 1,000 images if that is sooner."""
+    return min(step // max(1, min(total_steps // 10, 1000 // images_per_step)), max_degree)
 
 
 def downscale_at(step: int, total_steps: int, shorter_side: int) -> int:
@@ -57,21 +58,31 @@ class RunSchedule(LRScheduler):
     """Applies `rate_factor` to each group, by its "name".
 
     `total_steps` is a function because a Trainer knows the length only once it has its data.
+
+    With B images a step, the rates rise and `eps` falls by the root of B, and Adam's betas go to
+    the power B (Zhao et al. 2024). One step then does about what B steps of one image do.
     """
 
     def __init__(self, optimizer: Optimizer, total_steps: Callable[[], int]) -> None:
-        self._total_steps = total_steps
+        self._total_steps, self._images_per_step = total_steps, 1
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
         total = self._total_steps()
         return [
-            group["initial_lr"] * rate_factor(group["name"], self.last_epoch, total)
+            group["initial_lr"]
+            * rate_factor(group["name"], self.last_epoch, total, self._images_per_step)
             for group in self.optimizer.param_groups
         ]
 
-    def refresh(self) -> None:
-        """Set the rates again, after the run's length has changed or become known."""
+    def refresh(self, images_per_step: int = 1) -> None:
+        """Set the rates again, once the run's length and batch have changed or become known."""
+        self._images_per_step = images = images_per_step
+        for group in self.optimizer.param_groups:
+            if "betas" in group:
+                betas = group.setdefault("initial_betas", group["betas"])
+                group["betas"] = tuple(beta**images for beta in betas)
+                group["eps"] = group.setdefault("initial_eps", group["eps"]) / images**0.5
         self._last_lr = self.get_lr()
         for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = lr

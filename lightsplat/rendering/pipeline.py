@@ -1,8 +1,7 @@
-"""`rasterization()`: checks the call, projects for each camera, then blends."""
+"""`rasterization()`: checks the call, and hands it to a backend."""
 
 import math
 from collections.abc import Sequence
-from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -19,7 +18,8 @@ from lightsplat.rendering.arguments import (
     refuse_options,
 )
 from lightsplat.rendering.backends import BACKENDS, choose_backend
-from lightsplat.rendering.stages import AbsgradSink, Backend, Camera, Gaussians, Settings, Splats
+from lightsplat.rendering.passes import Call, by_image, render_across_ranks, render_locally
+from lightsplat.rendering.stages import Settings
 
 
 def rasterization(
@@ -64,7 +64,8 @@ def rasterization(
 
     It also runs on the CPU, and culls what it cannot draw: such a row gets a zero gradient, and
     leaves all other results as if it were absent. SH coefficients may come as a pair
-    `(sh0, shN)`, which saves joining them. An option that the backend lacks is refused.
+    `(sh0, shN)`, which saves joining them. An option that the backend lacks is refused. With
+    `distributed`, each rank gives its own slice of the Gaussians and its own cameras.
 
     Returns:
         Colours [..., C, height, width, X], alphas [..., C, height, width, 1], and `info`. Beside
@@ -76,7 +77,7 @@ def rasterization(
     options = {name: value for name, value in arguments.items() if name in NEUTRAL_OPTIONS}
     means = full_precision("means", means)
     backend = choose_backend(backend, means.device, means.dtype)
-    refuse_options(backend, BACKENDS[backend].options, options)
+    refuse_options(backend, (*BACKENDS[backend].options, "distributed"), options)
 
     for name, size in (("width", width), ("height", height)):
         require_number(name, size, 1, rules.MAX_SIDE, whole=True)
@@ -126,10 +127,11 @@ def rasterization(
 
     with torch.autocast(means.device.type, enabled=False):
         stages = BACKENDS[backend].stages
-        splats, info = _project(stages, geometry, parts, viewmats, Ks, settings)
-        splats, backgrounds = _choose_channels(splats, backgrounds, render_mode)
-        splats, sink = _publish(splats, info, images, packed)
-        rendered, alphas = stages.blend(splats, backgrounds, settings, sink if absgrad else None)
+        call = Call(stages, geometry, parts, viewmats, Ks, settings, backgrounds, render_mode)
+        if distributed:
+            rendered, alphas, info = render_across_ranks(call, absgrad)
+        else:
+            rendered, alphas, info = render_locally(call, absgrad, packed)
         if "ED" in render_mode:
             expected_depth = rendered[..., -1:] / alphas.clamp(min=1e-10)
             rendered = torch.cat([rendered[..., :-1], expected_depth], -1)
@@ -137,132 +139,10 @@ def rasterization(
         width=settings.width,
         height=settings.height,
         n_batches=math.prod(batch),
-        n_cameras=images[-1],
+        n_cameras=info.get("n_cameras", images[-1]),
         backend=backend,
     )
-    rendered, alphas = (_split(output, images).to(means.dtype) for output in (rendered, alphas))
+    rendered, alphas = (by_image(output, images).to(means.dtype) for output in (rendered, alphas))
     if follow_outputs is not None:
         follow_outputs(rendered, alphas)
     return rendered, alphas, info
-
-
-def _split(tensor: Tensor, images: torch.Size) -> Tensor:
-    """[I, ...] to [*images, ...]."""
-    return tensor if len(images) == 1 else tensor.unflatten(0, images)
-
-
-def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
-
-
-def _usable_cameras(viewmats: Tensor, Ks: Tensor) -> tuple[list[Camera], Tensor]:
-    """The [I] cameras with each bad one replaced by one that sees nothing; and which those were."""
-    identity = torch.eye(4, dtype=Ks.dtype, device=Ks.device)
-
-    def eyes(poses: Tensor) -> Tensor:
-        inverses = torch.linalg.inv_ex(poses[:, :3, :3]).inverse
-        return -(inverses * poses[:, None, :3, 3]).sum(-1)
-
-    with torch.no_grad():
-        positions = eyes(viewmats)
-        good = rules.in_range(torch.cat([viewmats.flatten(1), Ks.flatten(1), positions], 1))
-        good &= (Ks[:, 0, 0] > 0) & (Ks[:, 1, 1] > 0)
-    keep = good[:, None, None]
-    if viewmats.requires_grad:
-        positions = eyes(torch.where(keep, viewmats, identity))
-    cameras = zip(
-        torch.where(keep, viewmats, 0),  # puts everything at depth 0
-        torch.where(keep, Ks, identity[:3, :3]),
-        torch.where(good[:, None], positions, 0),
-        strict=True,
-    )
-    return [Camera(*camera) for camera in cameras], ~good
-
-
-def _project(
-    stages: Backend,
-    geometry: Sequence[Tensor],
-    colors: Sequence[Tensor],
-    viewmats: Tensor,
-    Ks: Tensor,
-    settings: Settings,
-) -> tuple[Splats, dict[str, Any]]:
-    """[I, N] splats for all the images, and the entries of `info` on what was culled as bad."""
-    images = viewmats.shape[:-2]
-    cameras, bad_cameras = _usable_cameras(viewmats.reshape(-1, 4, 4), Ks.reshape(-1, 3, 3))
-    row_dims = colors[0].ndim - (1 if settings.sh_degree is None else 2)
-    colors_per_camera = row_dims > len(images)
-
-    views, bad_rows = [], []
-    for camera, index in zip(cameras, product(*map(range, images)), strict=True):
-        means, quats, scales, opacities = (_pick(field, index[:-1]) for field in geometry)
-        first, *rest = (_pick(p, index if colors_per_camera else index[:-1]) for p in colors)
-        if settings.sh_degree is None:
-            # A NaN opacity makes every backend cull and count a row whose colour is bad.
-            opacities = torch.where(rules.in_range(first), opacities, math.nan)
-            gaussians = Gaussians(means, quats, scales, opacities, None, None)
-            view, bad = stages.project(gaussians, camera, settings)
-            view = view._replace(colors=torch.where(view.radii[:, :1] > 0, first, 0))
-        else:
-            gaussians = Gaussians(means, quats, scales, opacities, first, rest[0] if rest else None)
-            view, bad = stages.project(gaussians, camera, settings)
-        views.append(view)
-        bad_rows.append(bad)
-
-    bad = _split(_stack(bad_rows), images)
-    bad = bad.squeeze(-2) if images[-1] == 1 else bad.any(-2)
-    info = {
-        "bad_rows": bad,
-        "n_bad_rows": bad.count_nonzero(),
-        "bad_cameras": bad_cameras.view(images),
-    }
-    return Splats(*map(_stack, zip(*views, strict=True))), info
-
-
-def _pick(tensor: Tensor, index: tuple[int, ...]) -> Tensor:
-    return tensor[index] if index else tensor
-
-
-def _choose_channels(
-    splats: Splats, backgrounds: Tensor | None, render_mode: str
-) -> tuple[Splats, Tensor | None]:
-    """Depth is blended as one more channel, over a background of zero."""
-    if backgrounds is not None:
-        backgrounds = backgrounds.flatten(0, -2)
-    if render_mode == "RGB":
-        return splats, backgrounds
-    depths = splats.depths[..., None]
-    if "RGB" not in render_mode:
-        return splats._replace(colors=depths), None
-    if backgrounds is not None:
-        backgrounds = torch.nn.functional.pad(backgrounds, (0, 1))
-    return splats._replace(colors=torch.cat([splats.colors, depths], -1)), backgrounds
-
-
-def _publish(
-    splats: Splats, info: dict[str, Any], images: torch.Size, packed: bool
-) -> tuple[Splats, AbsgradSink]:
-    """Put the splats in `info`, in gsplat's layout, and route the graph through its `means2d`."""
-    info.update(batch_ids=None, camera_ids=None, gaussian_ids=None)
-    if packed:
-        drawn = (splats.radii[..., 0] > 0).nonzero(as_tuple=True)
-        batch_ids, camera_ids = drawn[0] // images[-1], drawn[0] % images[-1]
-        info.update(batch_ids=batch_ids, camera_ids=camera_ids, gaussian_ids=drawn[1])
-
-    def lay_out(field: Tensor) -> Tensor:
-        return field[drawn] if packed else _split(field, images)
-
-    for name in ("radii", "means2d", "depths", "opacities"):
-        info[name] = lay_out(getattr(splats, name))
-    published = info["means2d"]
-    if published.requires_grad:
-        published.retain_grad()
-    if packed:
-        means2d = torch.zeros_like(splats.means2d).index_put(drawn, published)
-    else:
-        means2d = published.flatten(0, -3)
-
-    def leave_absgrad(magnitudes: Tensor) -> None:
-        published.absgrad = lay_out(magnitudes)
-
-    return splats._replace(means2d=means2d), leave_absgrad

@@ -1,7 +1,6 @@
 """The callbacks on modules that know nothing of `SplatModule`."""
 
 import gsplat
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,7 +10,7 @@ from support.training import EachStep, assert_same_splats, count, fit
 
 from lightsplat import load_splats
 from lightsplat.callbacks import DensificationScheduler, SplatExporter
-from lightsplat.errors import InputError, LightsplatWarning, UnsupportedError
+from lightsplat.errors import InputError, LightsplatWarning
 
 
 class PlainBackward(GsplatStyle):
@@ -101,12 +100,6 @@ def test_too_many_gaussians_at_the_start_are_thinned():
     with pytest.warns(LightsplatWarning, match="random 15 of the 150"):
         run(Theirs(), 20, counts, DensificationScheduler(max_gaussians=15))
     assert max(counts.values) == 15
-
-
-def test_several_devices_are_refused():
-    trainer = L.Trainer(accelerator="cpu", devices=2, logger=False)
-    with pytest.raises(UnsupportedError, match="devices=1"):
-        DensificationScheduler().setup(trainer, Theirs(), "fit")
 
 
 def test_optimisers_that_the_trainer_does_not_hold_are_refused():

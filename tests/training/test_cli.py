@@ -124,7 +124,7 @@ def test_runs_without_an_out_dir_each_get_their_own():
         ("densify.rule.threshold=-1", "`threshold`"),
         ("trainer.max_steps=-1", "`trainer.max_steps`"),
         ("trainer.precision=8", "Precision"),
-        ("trainer.devices=2", "one device"),
+        ("trainer.strategy=nonsense", "strategy"),
         ("+trainer.speed=9", "speed"),
         ("resume=absent.ckpt", "no checkpoint"),
         ("resume=junk.ckpt", "junk.ckpt"),

@@ -1,0 +1,200 @@
+"""Rendering when each rank holds a slice of the Gaussians, after Grendel-GS (Zhao et al. 2024).
+
+Each rank projects its slice for every rank's cameras, and sends each camera's owner only the splats
+that it draws. Their gradients come back the same way. Every rank must join every exchange.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lightsplat.rendering.stages import Backend, Settings, Splats
+
+# One for each exchange whose backward pass is still to come.
+_anchors: list[Tensor] = []
+
+
+def take_anchors() -> list[Tensor]:
+    """Zeros to add to the loss, so that this rank joins the backward exchanges whatever it is."""
+    anchors, _anchors[:] = list(_anchors), []
+    return anchors
+
+
+def all_to_all(
+    rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Any = None
+) -> Tensor:
+    """Give each rank its run of `rows`, and return the runs that they gave, in rank order."""
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    if rows.shape[1:].numel():
+        source, target = rows.contiguous(), result
+        if rows.dtype == torch.bool:  # which gloo lacks
+            source, target = source.view(torch.uint8), target.view(torch.uint8)
+        dist.all_to_all_single(target, source, list(received), list(sent), group=group)
+    return result
+
+
+class Peer(NamedTuple):
+    viewmats: Tensor  # [C, 4, 4]
+    Ks: Tensor  # [C, 3, 3]
+    settings: Settings
+
+
+def share_cameras(viewmats: Tensor, Ks: Tensor, settings: Settings) -> list[Peer]:
+    """Every rank's cameras, in their own number and size."""
+    size, count = dist.get_world_size(), len(viewmats)
+    trained = viewmats.requires_grad and torch.is_grad_enabled()
+    own = torch.tensor([[count, settings.width, settings.height, trained]] * size)
+    headers = all_to_all(own.to(viewmats.device), [1] * size, [1] * size).tolist()
+    counts = [header[0] for header in headers]
+    cameras = torch.cat([viewmats.flatten(1), Ks.flatten(1)], 1).repeat(size, 1)
+    if any(header[3] for header in headers):
+        cameras.requires_grad_()
+    cameras = _AllToAll.apply(cameras, [count] * size, counts)
+    return [
+        Peer(
+            part[:, :16].reshape(-1, 4, 4),
+            part[:, 16:].detach().reshape(-1, 3, 3),
+            replace(settings, width=width, height=height),
+        )
+        for part, (_, width, height, _) in zip(cameras.split(counts), headers, strict=True)
+    ]
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        ctx.back = (received, sent)
+        return all_to_all(rows, sent, received)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, v_rows: Tensor) -> tuple[Tensor | None, ...]:
+        return all_to_all(v_rows, *ctx.back), None, None
+
+
+class _Route:
+    """Who gets which splats. Images are numbered over all ranks, in rank order."""
+
+    def __init__(self, views: Sequence[Splats], cameras: Sequence[int]) -> None:
+        own, device = cameras[dist.get_rank()], views[0].radii.device
+        self.rows = [(view.radii[:, 0] > 0).nonzero()[:, 0] for view in views]  # for each image
+        counts = torch.tensor([len(rows) for rows in self.rows])
+        incoming = all_to_all(counts.to(device), cameras, [own] * len(cameras))
+        self.incoming = incoming.view(-1, own).cpu()  # [ranks, own cameras]
+        self.sent = [int(part.sum()) for part in counts.split(list(cameras))]
+        self.received = self.incoming.sum(1).tolist()
+        self.count = len(views[0].radii)
+        self.magnitudes: Tensor | None = None  # [received, 2], left here by the blend's backward
+        self.published: Tensor | None = None  # `info["means2d"]`, to leave the gradients on
+
+    def by_camera(self, rows: Tensor) -> list[Tensor]:
+        """What was received, [received, ...], dealt to this rank's cameras."""
+        own = self.incoming.shape[1]
+        parts = rows.split(self.incoming.flatten().tolist())
+        return [rows] if own == 1 else [torch.cat(parts[camera::own]) for camera in range(own)]
+
+
+class _Exchange(torch.autograd.Function):
+    """From each image's six fields over this rank's rows, to the six of the splats received."""
+
+    @staticmethod
+    def forward(ctx: Any, route: _Route, absgrad: bool, *fields: Tensor) -> tuple[Tensor, ...]:
+        ctx.route, ctx.absgrad = route, absgrad
+        ctx.set_materialize_grads(False)
+        received = [
+            all_to_all(_pick_rows(fields[index::6], route.rows), route.sent, route.received)
+            for index in range(6)
+        ]
+        ctx.likes = [field.new_empty(0, *field.shape[1:]) for field in received]
+        ctx.mark_non_differentiable(received[0])
+        return (*received, received[1].new_zeros(()))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *v_received: Tensor | None) -> tuple[Tensor | None, ...]:
+        route = ctx.route
+
+        def send_back(gradient: Tensor | None, like: Tensor) -> Tensor:
+            if gradient is None:
+                gradient = like.new_zeros(sum(route.received), *like.shape[1:])
+            return all_to_all(gradient, route.received, route.sent)
+
+        v_fields: list[Tensor | None] = [None] * (6 * len(route.rows))
+        for index in range(1, 6):
+            returned = send_back(v_received[index], ctx.likes[index])
+            if index == 1:
+                route.published.grad = returned.to(route.published.dtype)
+            parts = returned.split([len(rows) for rows in route.rows])
+            for image, (rows, part) in enumerate(zip(route.rows, parts, strict=True)):
+                dense = part.new_zeros(route.count, *part.shape[1:])
+                v_fields[6 * image + index] = dense.index_copy_(0, rows, part)
+        if ctx.absgrad:
+            route.published.absgrad = send_back(route.magnitudes, ctx.likes[1])
+            route.magnitudes = None
+        return (None, None, *v_fields)
+
+
+def _pick_rows(fields: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
+    result = fields[0].new_empty(sum(map(len, rows)), *fields[0].shape[1:])
+    for field, chosen, out in zip(fields, rows, result.split([len(r) for r in rows]), strict=True):
+        torch.index_select(field, 0, chosen, out=out)
+    return result
+
+
+def exchange_and_blend(
+    stages: Backend,
+    views: Sequence[Splats],  # of this rank's Gaussians, for each image of each peer
+    peers: Sequence[Peer],
+    backgrounds: Tensor | None,  # [C, D]
+    absgrad: bool,
+    info: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
+    """This rank's images. `info` gets its Gaussians in all the images, packed."""
+    route = _Route(views, [len(peer.viewmats) for peer in peers])
+    *received, anchor = _Exchange.apply(route, absgrad, *(f for view in views for f in view))
+    if anchor.requires_grad:
+        _anchors.append(anchor)
+    _publish(info, views, peers, route, anchor.requires_grad)
+
+    count, images = sum(route.received), []
+    places = route.by_camera(torch.arange(count, device=anchor.device))
+    for camera, fields in enumerate(zip(*map(route.by_camera, received), strict=True)):
+
+        def leave_absgrad(magnitudes: Tensor, rows: Tensor = places[camera]) -> None:
+            if len(rows) == count:
+                route.magnitudes = magnitudes[0]
+                return
+            if route.magnitudes is None:
+                route.magnitudes = magnitudes.new_zeros(count, 2)
+            route.magnitudes[rows] = magnitudes[0]
+
+        background = None if backgrounds is None else backgrounds[camera : camera + 1]
+        splats, settings = Splats(*(f[None] for f in fields)), peers[dist.get_rank()].settings
+        images.append(
+            stages.blend(splats, background, settings, leave_absgrad if absgrad else None)
+        )
+    colors, alphas = zip(*images, strict=True)
+    return torch.cat(colors), torch.cat(alphas)
+
+
+@torch.no_grad()
+def _publish(
+    info: dict[str, Any], views: Sequence[Splats], peers: Sequence[Peer], route: _Route, grad: bool
+) -> None:
+    for name in ("radii", "means2d"):
+        info[name] = _pick_rows([getattr(view, name) for view in views], route.rows)
+    route.published = info["means2d"].requires_grad_(grad)
+    sizes = [[p.settings.width, p.settings.height] for p in peers for _ in range(len(p.viewmats))]
+    counts = [len(rows) for rows in route.rows]
+    info.update(
+        gaussian_ids=torch.cat(route.rows),
+        image_counts=counts,
+        image_sizes=sizes,
+        n_cameras=len(views),
+        n_drawn=sum(route.received),
+    )
