@@ -1,6 +1,6 @@
 """What a Trainer's settings mean for a run: its length, its epochs and its seed.
 
-Every use of Lightning's internals is in this file.
+The uses of Lightning's internals are here and in `distributed/spawning.py`.
 """
 
 import inspect

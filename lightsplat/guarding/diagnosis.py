@@ -19,7 +19,7 @@ from lightsplat.health import batches, scan
 from lightsplat.health.faults import describe_values
 from lightsplat.health.incidents import Incident, Origin
 from lightsplat.health.state import module_names
-from lightsplat.health.tracing import users_line
+from lightsplat.health.tracing import ANOTHER_RANK, users_line
 
 # A traced step is slow. After so many have found nothing new, they get ever rarer.
 _FREE_REPEATS = 10
@@ -84,7 +84,7 @@ class Diagnoser:
             found = run.ranks.collect(self._look(symptom, turn, fallback, run_again))
             verdicts = [again for again, _ in found if again is not None]
             reproduced = any(verdicts) if verdicts else None
-            origins = [(rank, origin) for rank, (_, origin) in enumerate(found) if origin]
+            origins = [(r, o) for r, (_, o) in enumerate(found) if o and o != ANOTHER_RANK]
             if origins:
                 rank, origin = next((o for o in origins if o[0] == symptom.rank), origins[0])
                 if len(origins) < run.ranks.size:

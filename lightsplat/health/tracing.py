@@ -25,6 +25,8 @@ from lightsplat.health.incidents import Origin
 from lightsplat.health.state import module_names
 
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_")
+ANOTHER_RANK = Origin("unknown", "another rank")
+
 _PACKAGE = Path(__file__).parents[1]
 _MACHINERY = tuple(
     str(folder / "x")[:-1]
@@ -132,7 +134,13 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         name, place = func.__name__.partition(".")[0], self._place()
-        if getattr(func, "is_view", False) or func.namespace.endswith(("c10d", "functional")):
+        if getattr(func, "is_view", False):
+            return func(*args, **kwargs)
+        if "c10d" in func.namespace:  # a collective, whose results cannot be read yet
+            tensors = list(filter(scan.is_float, tree_leaves(args)))
+            own = self._inherited(list(filter(_bad, tensors)))
+            for tensor in tensors:
+                self._taints[storage_key(tensor)] = own or _Taint(ANOTHER_RANK, seen=False)
             return func(*args, **kwargs)
         inputs = tree_leaves((args, {key: v for key, v in kwargs.items() if key != "out"}))
         # Before the call, because it may work in place.

@@ -32,6 +32,10 @@ class WithDense(SplatModule):
             torch.nn.Parameter(torch.zeros(4)),
         )
 
+    def initial_splats(self, points, colors):
+        splats = super().initial_splats(points, colors)
+        return splats | {"scales": splats["scales"] + torch.tensor([0.2, 0, -0.2])}
+
     def render(self, viewmats, *rest, **options):
         shifted = viewmats + self.shift[:, None] * torch.tensor([0, 0, 0, 1.0])
         return super().render(shifted, *rest, **options | {"sh_degree": 3})
