@@ -30,7 +30,7 @@ WARM_UP = 3
 
 
 class Dense(SplatModule):
-    """Full degree from the first step, on `count` Gaussians scattered about the capture's points."""
+    """Full degree from the first step, on `count` Gaussians scattered about the points."""
 
     count = 0
 
@@ -122,7 +122,8 @@ def quality(options: argparse.Namespace) -> None:
     print("| | Steps | PSNR by seed | Mean |\n|---|---|---|---|")
     for setup, (size, _) in SETUPS.items():
         scores = []
-        for options.seed in range(options.seeds):
+        for seed in range(options.seeds):
+            options.seed = seed
             scores.append(measure(setup, options)[0]["psnr"])
         listed, steps = ", ".join(f"{score:.2f}" for score in scores), 2 * options.steps // size
         print(f"| {setup} | {steps:,} | {listed} | {statistics.mean(scores):.2f} dB |", flush=True)

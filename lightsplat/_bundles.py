@@ -48,7 +48,7 @@ def load_bundle(path: Path) -> dict[str, Any]:
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
         # A copy, because saving a view would write all the memory behind it.
         return getattr(value, "_local_tensor", value).detach().to("cpu", copy=True)
     if value is None or type(value) in (bool, int, float, str, bytes):

@@ -98,6 +98,12 @@ def is_last_step(trainer: Trainer) -> bool:
     return trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
 
 
+def checkpoint_follows_step(trainer: Trainer) -> bool:
+    """At the end of a batch: whether a `ModelCheckpoint` may save before the next."""
+    every = [getattr(c, "_every_n_train_steps", 0) for c in trainer.checkpoint_callbacks]
+    return any(trainer.global_step % n == 0 if n else trainer.is_last_batch for n in every)
+
+
 def can_stop_early(trainer: Trainer) -> bool:
     """False while `min_steps` or `min_epochs` overrules `should_stop`."""
     return bool(trainer.fit_loop._can_stop_early)

@@ -149,11 +149,13 @@ def _refuse_unsupported(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
     if isinstance(optimizer, torch.optim.LBFGS):
         reason = "changes its state even in a step that has no gradients"
+    elif hasattr(optimizer, "consolidate_state_dict"):
+        reason = "keeps its state where they cannot scan or save it"
     elif not hasattr(optimizer, "_optimizer_step_pre_hooks"):
         reason = "does not call `torch.optim.Optimizer.__init__`, so it has no step hooks"
     else:
         return
     raise UnsupportedError(
-        f"The guards cannot hold back a step of {name}, which {reason}. Use another optimiser, or "
+        f"The guards cannot protect {name}, which {reason}. Use another optimiser, or "
         "leave the guards out."
     )

@@ -37,6 +37,12 @@ class Diagnoser:
         step = self._run.step
         return Incident(step, symptom.kind, symptom.what, origin, rank=symptom.rank, image=image)
 
+    def batch_explains(self, findings: Findings, window: Sequence[Turn]) -> bool:
+        """A forward pass can write a bad batch's values into a frozen moving average."""
+        if any(fault.trained or fault.kind != "parameter" for _, fault in findings):
+            return False
+        return self._run.ranks.any(any(_bad_field(turn.batch) for turn in window))
+
     def of_state(self, findings: Findings, symptom: Symptom | None = None) -> Incident:
         """A bad moment spoils its parameter, and never the reverse, so it is named first."""
         run = self._run

@@ -43,11 +43,12 @@ class Escalation:
         self._skips = self._high = self._calm = 0  # each in a row
         self._failures = 0.0  # skips in a row, weighted by how far the model is to blame
         self._setbacks = 0  # rollbacks, and repairs that cost a step, since the last calm stretch
+        self._untried = False  # the last step failed, and nothing has cleared the model of it
         self._last_jump: tuple[int, str] | None = None
 
     @property
     def calm(self) -> bool:
-        return not self._high
+        return not (self._high or self._untried)
 
     def after_step(self, verdict: Verdict, turn: Turn, *, last: bool) -> bool:
         """Returns whether the model was found ruined."""
@@ -59,6 +60,8 @@ class Escalation:
         if verdict.rate_jump is not None:
             self._last_jump = (run.step, verdict.rate_jump)
         blameless = incident is not None and incident.origin.kind in ("batch", "empty")
+
+        self._untried = verdict.skipped and not blameless and (self._untried or self._skips == 1)
 
         retry = self._skips > 1 and math.log2(self._skips).is_integer()
         doubted = verdict.skipped and not blameless and (retry or last)
@@ -127,7 +130,7 @@ class Escalation:
             elif policy.repair:
                 self.stop(incident, "as every Gaussian is lost and there is no snapshot")
         incident.actions |= actions or {}
-        self._high = 0
+        self._high, self._untried = 0, False
         return actions is not None
 
     def _try_rollback(self, verdict: Verdict, turn: Turn) -> bool:
@@ -144,7 +147,11 @@ class Escalation:
         now, confirmable = loss_now(), recovery.can_go_back()
         bad = now == math.inf or now > verdict.level + verdict.margin
         margin = 0 if now == math.inf else verdict.margin
-        if confirmable:
+        leapt = self._last_jump and self._last_jump[0] >= (recovery.snapshot_step or 0)
+        self._untried &= math.isnan(now) or not confirmable
+        if math.isnan(now):  # the step cannot be run again
+            ruined = bool(leapt and (verdict.skipped or self._high))
+        elif confirmable:
             ruined = bad and recovery.try_snapshot(lambda: loss_now() + margin < now)
         else:
             ruined = bad and not verdict.skipped and self._high >= _HIGH_STEPS
@@ -156,7 +163,7 @@ class Escalation:
             return False
 
         origin = Origin("update", "the updates", f"since step {recovery.snapshot_step or 0:,}")
-        if self._last_jump and self._last_jump[0] >= (recovery.snapshot_step or 0):
+        if leapt and self._last_jump:
             origin = Origin("learning_rate", "the learning rate", self._last_jump[1])
         if verdict.collapse is not None:
             symptom, origin = verdict.collapse, Origin("population")
@@ -183,6 +190,7 @@ class Escalation:
         """Files the incident if it raises."""
         run = self._run
         if run.policy.action == "raise":
+            self._untried = incident.origin.kind not in ("batch", "empty", "view", "loss")
             self.leave_checkpoint(incident)
             incident.actions["raised"] = "raised an error"
         elif "stopped" not in incident.actions or _run.can_stop_early(run.trainer):
@@ -197,10 +205,14 @@ class Escalation:
         if alone and not self._run.layout.is_replicated:
             log.warning("lightsplat: one rank alone cannot save a model that is spread over many.")
             return
-        if half_updated or not self.calm or recovery.find(alone=alone):
+        broken = half_updated or bool(recovery.find(alone=alone))
+        if broken or not self.calm:
             # Going back may resize the Gaussians, which the ranks can only do together.
-            if (alone and self._run.ranks.size > 1) or not recovery.can_go_back(alone=alone):
+            if not (alone and self._run.ranks.size > 1) and recovery.can_go_back(alone=alone):
+                incident.actions |= recovery.roll_back()
+            elif broken:
                 log.warning("lightsplat: there is no good state left to save as a checkpoint.")
                 return
-            incident.actions |= recovery.roll_back()
+            else:
+                log.warning("lightsplat: the checkpoint is finite, but may hold a ruined model.")
         self._reporter.checkpoint(incident, alone=alone)

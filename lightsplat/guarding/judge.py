@@ -70,7 +70,9 @@ class Judge:
 
         symptom = examiner.symptom(reading, which)
         overflowed = symptom is None and examiner.scaler_overflowed(reading)
-        high = symptom is None and self._weigh_loss(reading, which, verdict, steady)
+        # Other views saw Gaussians, so the step goes ahead. Its loss says nothing of the model.
+        blind = symptom is None and policy.detection is not None and bool(reading.blind.any())
+        high = symptom is None and not blind and self._weigh_loss(reading, which, verdict, steady)
         if overflowed:
             run.memory.log.counts["scaler_overflows"] += 1
         verdict.culled |= bool(reading.culled.any())
@@ -84,13 +86,12 @@ class Judge:
                 reread = partial(read, state_norm=0.0, counts={})
                 self._remedy(incident, symptom, reading, reread, gradients, which)
                 verdict.skipped = "skipped" in incident.actions
+        elif blind:
+            verdict.incidents.append(self._diagnoser.of_step(blind_view(reading), window, None)[0])
         else:
             examiner.learn(reading, which)
             if due:
                 self._recovery.checked(sound=not reading.bad_state.any())
-            if policy.detection is not None and reading.blind.any():  # but other views saw some
-                incident, _ = self._diagnoser.of_step(blind_view(reading), window, None)
-                verdict.incidents.append(incident)
         mends = policy.repair or policy.action == "recover"
         if mends and verdict.suspect_state and not (verdict.skipped or self.held_rows):
             self._hold_bad_rows(gradients)
@@ -146,7 +147,7 @@ class Judge:
         run = self._run
         with self._buffers_rewound():
             findings = self._recovery.find(thorough=symptom is not None)
-            if findings:
+            if findings and not (symptom and self._diagnoser.batch_explains(findings, window)):
                 incident, turn = self._diagnoser.of_state(findings, symptom), window[-1]
             elif symptom is None:
                 return None

@@ -1,6 +1,5 @@
 """Runs a training step again, with the same batch and randomness, and leaves no trace of it."""
 
-import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -80,7 +79,7 @@ def rehearse(trainer: Trainer, state: TrainingState, turn: Turn, *, trace: bool 
         return result
 
     with ExitStack() as stack:
-        stack.enter_context(_without_side_effects(trainer, state))
+        stack.enter_context(_without_side_effects(trainer, state, turn))
         stack.enter_context(_replaced(module, manual_backward=backward))
         for optimizer in _run.steppers(trainer):
             stack.enter_context(_replaced(optimizer, step=in_place_of_update))
@@ -90,7 +89,9 @@ def rehearse(trainer: Trainer, state: TrainingState, turn: Turn, *, trace: bool 
             with nullcontext() if tracer is None else tracer.following():
                 if tracer is not None:
                     tracer.start_here()
-                loss = _run.call_training_step(trainer, turn.batch, turn.index)
+                loss = _run.call_training_step(
+                    trainer, batches.own_containers(turn.batch), turn.index
+                )
                 if module.automatic_optimization and loss is not None:
                     with torch.autocast(module.device.type, enabled=False):
                         backward(loss)
@@ -130,17 +131,17 @@ def _replaced(target: object, **methods: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _without_side_effects(trainer: Trainer, state: TrainingState) -> Iterator[None]:
+def _without_side_effects(trainer: Trainer, state: TrainingState, turn: Turn) -> Iterator[None]:
     def nothing(*_: Any, **__: Any) -> None:
         pass
 
     module, params = trainer.lightning_module, list(state.parameters().values())
     buffers = BufferBackup(module)
     buffers.take()
-    gradients = [(param, param.grad, param.requires_grad) for param in params]
+    gradients = [(param, param.data, param.grad, param.requires_grad) for param in params]
     with ExitStack() as stack:
         stack.callback(Randomness(module.device, own_generators(module)).restore)
-        stack.callback(_restore_gradients, gradients)
+        stack.callback(_restore_parameters, gradients)
         stack.callback(buffers.restore)
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(_attributes_restored(module))
@@ -155,14 +156,18 @@ def _without_side_effects(trainer: Trainer, state: TrainingState) -> Iterator[No
             param.grad = None
         torch.clear_autocast_cache()
         attributes = [value for part in module.modules() for value in vars(part).values()]
+        attributes += [tensor for _, tensor in batches.fields(turn.batch)]
         writes = _UndoableWrites([*params, *(a for a in attributes if isinstance(a, Tensor))])
         stack.callback(writes.undo)
         with writes:
             yield
 
 
-def _restore_gradients(saved: list[tuple[Tensor, Tensor | None, bool]]) -> None:
-    for param, gradient, trained in saved:
+def _restore_parameters(saved: list[tuple[Tensor, Tensor, Tensor | None, bool]]) -> None:
+    for param, data, gradient, trained in saved:
+        # As a moving average does. FSDP moves the memory of its own parameters.
+        if storage_key(param) != storage_key(data) and not hasattr(param, "_fsdp_flattened"):
+            param.data = data
         param.requires_grad_(trained)
         param.grad = gradient
 
@@ -173,16 +178,28 @@ def _attributes_restored(module: nn.Module) -> Iterator[None]:
     owners = [vars(part) for part in module.modules()]
     values = (value for owner in owners for value in owner.values())
     containers = [*owners, *(v for v in values if isinstance(v, list | dict | set | deque))]
-    saved: list[Any] = [copy.copy(container) for container in containers]
+    saved = [_contents(container) for container in containers]
     try:
         yield
     finally:
-        for container, contents in zip(containers, saved, strict=True):
-            container.clear()
-            if isinstance(container, dict | set):
-                container.update(contents)
-            else:
-                container.extend(contents)
+        for container, before in zip(containers, saved, strict=True):
+            if list(map(id, _contents(container))) != list(map(id, before)):
+                _refill(container, before)
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [item for pair in dict.items(container) for item in pair]
+    return list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 class _UndoableWrites(TorchDispatchMode):

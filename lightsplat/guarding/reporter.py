@@ -119,5 +119,5 @@ class Reporter:
             path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield
-        except (OSError, RuntimeError) as error:
+        except Exception as error:
             log.warning(f"lightsplat: could not write {path}: {error}")

@@ -46,8 +46,7 @@ class Supervisor:
         self._judge = Judge(run, recovery, self._diagnoser, self._reporter)
         self._gate = Gate(self.judge, self._after_update)
         self._generators = own_generators(run.module)
-        size = trainer.accumulate_grad_batches if run.module.automatic_optimization else None
-        self._window: deque[Turn] = deque(maxlen=size or _MANUAL_WINDOW)
+        self._window: deque[Turn] = deque()
         self._evidence = Evidence()
         self._verdict: Verdict | None = None  # once the present batch has reached an optimiser
         self._judged: set[Optimizer] = set()
@@ -92,9 +91,11 @@ class Supervisor:
         self._gate.attach(run.trainer.optimizers)
         self._gate.shut = self.gradients_were_discarded = False
         if not self._window:
+            automatic = run.module.automatic_optimization
+            size = run.trainer.accumulate_grad_batches if automatic else _MANUAL_WINDOW
+            self._window = deque(maxlen=size)
             self._judge.buffers.take()
-        if not _run.takes_batches(run.module):
-            batch = None
+        batch = batches.own_containers(batch) if _run.takes_batches(run.module) else None
         randomness = Randomness(run.module.device, self._generators)
         self._window.append(Turn(batch, index, randomness, batches.empty_field(batch)))
         self._judged.clear()
@@ -171,7 +172,7 @@ class Supervisor:
         self._window.clear()
         self._judge.held_rows.clear()
         if verdict.skipped:
-            self._judge.buffers.restore()
+            self._judge.buffers.restore(sound_attributes=False)
         if self._scaler_state is not None:  # the overflow was not its scale's fault
             run.scaler._scale.copy_(self._scaler_state[0])
             run.scaler._growth_tracker.copy_(self._scaler_state[1])
@@ -186,6 +187,8 @@ class Supervisor:
             taken & {"skipped", "clamped", "zeroed", "rolled_back"}
         )
         self._file(verdict.incidents)
+        if _run.checkpoint_follows_step(run.trainer):
+            self.check_state()
         if _run.is_logging_step(run.trainer, run.step):
             self._reporter.log_counts()
 

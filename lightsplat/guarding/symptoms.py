@@ -14,6 +14,7 @@ GRADIENT_KINDS = ("nonfinite_gradient", "gradient_spike")
 # So many spikes in a row are not outliers: the task has changed.
 _NEW_NORMAL = 10
 _COLLAPSE = 0.1
+_ROUGH_START = 20  # steps in which a network's loss often rises before it falls
 
 
 class Symptom(NamedTuple):
@@ -90,6 +91,8 @@ class Examiner:
         run, trend = self._run, self._run.memory.losses[which]
         if reading.loss is None or not reading.loss > trend.high():
             return False
+        if run.splats is None and run.step < _ROUGH_START:
+            return False
         if run.splats is not None and run.splats.opacities_were_reset():
             trend.forget()
             return False
@@ -112,9 +115,12 @@ class Examiner:
     def rate_jump(self, rates: dict[tuple[int, int], float]) -> str | None:
         """Says which learning rate is far over any that the model has survived."""
         for (which, index), rate in rates.items():
+            group = self._run.trainer.optimizers[which].param_groups[index]
+            # A schedule's warm-up is no leap: its groups say what it rises to.
+            planned = (group.get(key) for key in ("initial_lr", "max_lr"))
             peak = self._peak_rates.get((which, index), 0)
+            peak = peak and max([peak, *(x for x in planned if isinstance(x, float))])
             if peak and not rate <= 10 * peak:
-                group = self._run.trainer.optimizers[which].param_groups[index]
                 return f"of group {group.get('name', index)!r} rose from {peak:.3g} to {rate:.3g}"
         return None
 

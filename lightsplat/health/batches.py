@@ -1,7 +1,9 @@
 """Looking inside a batch, whatever containers it is made of."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +35,22 @@ def fields(batch: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
         for index, value in enumerate(batch):
             if not isinstance(value, str | int | float):
                 yield from fields(value, f"{path}[{index}]")
+
+
+def own_containers(batch: Any) -> Any:
+    """The same tensors in new containers, so that a step's `pop` or assignment leaves these be."""
+    if isinstance(batch, list) or type(batch) is tuple:
+        plain = not batch or isinstance(batch[0], str | int | float)
+        items = batch if plain else map(own_containers, batch)
+        return (
+            tuple(items) if type(batch) is tuple else list(items) if type(batch) is list else batch
+        )
+    if type(batch) is dict:
+        return {key: own_containers(value) for key, value in batch.items()}
+    if isinstance(batch, MutableMapping) or (attributes(batch) and not isinstance(batch, tuple)):
+        with suppress(Exception):  # a container that cannot be copied can hardly be changed
+            return copy.copy(batch)
+    return batch
 
 
 def empty_field(batch: Any) -> str | None:

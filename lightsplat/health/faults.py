@@ -17,6 +17,7 @@ class Fault:
     name: str  # of the parameter or buffer
     problem: str  # such as "3 NaN values"
     key: str | None = None  # in the optimiser's state
+    trained: bool = True  # if not, a forward pass may have written to it
 
 
 def describe_values(values: Tensor) -> str:
@@ -31,6 +32,7 @@ class Inspector:
     def __init__(self, state: TrainingState) -> None:
         self.state = state
         self._may_be_infinite: dict[tuple[str, torch.Size], bool] = {}
+        self._seen: set[str] = set()
         self._tensors()
 
     def may_be_infinite(self, name: str, tensor: Tensor) -> bool:
@@ -59,7 +61,9 @@ class Inspector:
                 self._may_be_infinite[name, tensor.shape] = True
             if (bad := self._bad_entries(name, tensor)).any():
                 kind = "buffer" if name in buffers else "parameter"
-                found.append(Fault(kind, name, describe_values(values[bad])))
+                found.append(
+                    Fault(kind, name, describe_values(values[bad]), None, tensor.requires_grad)
+                )
         for name, rows in self._zero_directions().items():
             problem = f"a weight-norm direction of zero length in {int(rows.sum()):,} of its rows"
             found.append(Fault("parameter", name, problem))
@@ -108,9 +112,13 @@ class Inspector:
         everything = self.state.parameters() | self.state.buffers()
         tensors = {name: tensor for name, tensor in everything.items() if scan.is_float(tensor)}
         for name, tensor in tensors.items():
-            # An infinity that is there from the first, and is not trained, is meant.
-            if not tensor.requires_grad and (name, tensor.shape) not in self._may_be_infinite:
-                self._may_be_infinite[name, tensor.shape] = bool(scan.local(tensor).isinf().any())
+            # An infinity that is there from the first is meant; in a trained tensor, only -inf.
+            if (name, tensor.shape) not in self._may_be_infinite:
+                values, new = scan.local(tensor), name not in self._seen
+                meant = values.isneginf() if tensor.requires_grad else values.isinf()
+                resized = tensor.requires_grad and not new  # which must not excuse a fault
+                self._may_be_infinite[name, tensor.shape] = not resized and bool(meant.any())
+                self._seen.add(name)
         return tensors
 
     def _bad_entries(self, name: str, tensor: Tensor) -> Tensor:

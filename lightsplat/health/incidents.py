@@ -9,7 +9,7 @@ MAX_KEPT = 1000
 
 ADVICE = {
     "batch": "Check how that field is loaded and normalised, or leave the sample out.",
-    "empty": "Check what filters the samples, or return None from `training_step` if none is left.",
+    "empty": "Check what filters the samples, and keep at least one.",
     "operation": "Keep that operation's input away from its singular values, with a clamp or a "
     "small epsilon. `torch.where` on its result does not protect the gradient.",
     "parameter": "Look for code that writes to it, or lower its learning rate.",

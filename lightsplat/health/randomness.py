@@ -11,7 +11,7 @@ import torch
 class Randomness:
     """Python's, NumPy's and torch's global generators, and some of the model's own."""
 
-    def __init__(self, device: torch.device, generators: Sequence[torch.Generator] = ()) -> None:
+    def __init__(self, device: torch.device, generators: Sequence[Any] = ()) -> None:
         self._device, self._generators = device, generators
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state(legacy=False)
@@ -19,7 +19,7 @@ class Randomness:
         self._accelerator = None
         if device.type != "cpu":
             self._accelerator = torch.get_device_module(device).get_rng_state(device)
-        self._own = [generator.get_state() for generator in generators]
+        self._own = [_state_of(generator) for generator in generators]
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -28,7 +28,12 @@ class Randomness:
         if self._accelerator is not None and self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
         for generator, state in zip(self._generators, self._own, strict=False):
-            generator.set_state(state)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif isinstance(generator, random.Random):
+                generator.setstate(state)
+            else:
+                generator.set_state(state)
 
     def state_dict(self) -> dict[str, Any]:
         names = ("python", "numpy", "torch", "accelerator", "own")
@@ -39,6 +44,13 @@ class Randomness:
             setattr(self, f"_{name}", state[name])
 
 
-def own_generators(module: torch.nn.Module) -> list[torch.Generator]:
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def own_generators(module: torch.nn.Module) -> list[Any]:
+    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     attributes = (value for part in module.modules() for value in vars(part).values())
-    return [value for value in attributes if isinstance(value, torch.Generator)]
+    return [value for value in attributes if type(value) in kinds]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightsplat.health.scan import local
+from lightsplat.health.scan import is_finite, is_float, local
 
 # Unlike a small buffer, a large one is trusted to count its writes in `_version`.
 _LARGE = 1 << 20
@@ -58,9 +58,18 @@ class TrainingState:
     def moments(self, param: Tensor) -> Iterator[tuple[int, str, Tensor]]:
         """The optimiser, key and value of each tensor that is kept for a parameter."""
         for which, optimizer in enumerate(self.optimizers):
-            for key, value in optimizer.state.get(param, {}).items():
-                if isinstance(value, Tensor):
-                    yield which, key, value
+            for key, value in _tensors_in(optimizer.state.get(param, {})):
+                yield which, key, value
+
+
+def _tensors_in(state: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Some optimisers, such as Shampoo, keep lists of tensors."""
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            yield str(key), value
+        elif isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from _tensors_in({f"{key}[{index!r}]": item for index, item in items})
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
@@ -150,21 +159,35 @@ class Snapshot:
         if moment is None:
             saved = self.values.get(name)
         else:
-            saved = self.states.get((moment[0], name), {}).get(moment[1])
+            saved = dict(_tensors_in(self.states.get((moment[0], name), {}))).get(moment[1])
         if self.step is None or not isinstance(saved, Tensor):
             return None
         saved = local(saved.to(like.device))
         return saved if saved.shape == local(like).shape else None
 
 
+def _is_small_constant(value: Any) -> bool:
+    plain = type(value) is Tensor and is_float(value) and not value.requires_grad
+    return plain and value.numel() <= _LARGE and not value.is_inference()
+
+
 class BufferBackup:
-    """The buffers as they were before a forward pass, which may write NaN into them."""
+    """The buffers as they were before a forward pass, which may write NaN into them; and likewise
+    the plain tensors that the user's own modules carry from step to step."""
 
     def __init__(self, module: nn.Module) -> None:
         self._owners = [part for part in module.modules() if part._buffers]
         self._saved: dict[tuple[nn.Module, str], tuple[Tensor, int, Tensor]] = {}
+        self._users = [p for p in module.modules() if not type(p).__module__.startswith("torch.")]
+        self._attributes: list[tuple[nn.Module, str, Any, Tensor | None]] = []
 
     def take(self) -> None:
+        self._attributes = [
+            (owner, name, value, value.clone() if _is_small_constant(value) else None)
+            for owner in self._users
+            for name, value in vars(owner).items()
+            if value is None or isinstance(value, Tensor) or type(value) is tuple
+        ]
         previous, self._saved = self._saved, {}
         for owner in self._owners:
             for name, buffer in owner._buffers.items():
@@ -176,7 +199,15 @@ class BufferBackup:
                     kept = _keep(buffer, kept)
                 self._saved[owner, name] = (buffer, buffer._version, kept)
 
-    def restore(self) -> None:
+    def restore(self, *, sound_attributes: bool = True) -> None:
+        """Without `sound_attributes`, those that are finite, such as counters, move on."""
+        for owner, name, value, contents in self._attributes:
+            now = vars(owner).get(name)
+            tensors = [t for t in (now if type(now) is tuple else [now]) if is_float(t)]
+            if tensors and (sound_attributes or not all(map(is_finite, tensors))):
+                vars(owner)[name] = value
+                if contents is not None and _fits(value, contents):
+                    assign(value, contents)
         for (owner, name), (buffer, _, kept) in self._saved.items():
             owner._buffers[name] = buffer
             if not _fits(buffer, kept):

@@ -72,6 +72,7 @@ class Tracer(TorchDispatchMode):
         self._modules: list[str] = []
         self._taints: dict[int, _Taint] = {}
         self._sources: list[Origin] = []
+        self._via_ranks: Origin | None = None  # of what a collective may have brought
         self._places: dict[int, Origin] = {}  # by the sequence number of the autograd node
         self._base: FrameType | None = None
 
@@ -84,8 +85,8 @@ class Tracer(TorchDispatchMode):
     def blame(self, tensor: Tensor) -> Origin | None:
         """Where the bad values in `tensor` began."""
         taint = self._taints.get(storage_key(tensor))
-        if (taint is None or not taint.seen) and self._sources:
-            return self._sources[0]
+        if (taint is None or not taint.seen) and (self._sources or self._via_ranks):
+            return self._sources[0] if self._sources else self._via_ranks
         return None if taint is None else taint.origin
 
     @contextmanager
@@ -137,10 +138,9 @@ class Tracer(TorchDispatchMode):
         if getattr(func, "is_view", False):
             return func(*args, **kwargs)
         if "c10d" in func.namespace:  # a collective, whose results cannot be read yet
-            tensors = list(filter(scan.is_float, tree_leaves(args)))
-            own = self._inherited(list(filter(_bad, tensors)))
-            for tensor in tensors:
-                self._taints[storage_key(tensor)] = own or _Taint(ANOTHER_RANK, seen=False)
+            own = self._inherited(list(filter(_bad, tree_leaves(args))))
+            if self._via_ranks in (None, ANOTHER_RANK):
+                self._via_ranks = own.origin if own and own.seen else ANOTHER_RANK
             return func(*args, **kwargs)
         inputs = tree_leaves((args, {key: v for key, v in kwargs.items() if key != "out"}))
         # Before the call, because it may work in place.
@@ -172,9 +172,15 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _inherited(self, bad_inputs: list[Tensor]) -> _Taint | None:
-        """The taint most to blame: a NaN before an infinity, and that before a meant one."""
+        """The taint most to blame. An infinity may be meant, and a batch's NaN may be masked."""
         known = [
-            (taint.meant, not scan.local(tensor).isnan().any(), index, taint)
+            (
+                taint.meant,
+                not scan.local(tensor).isnan().any(),
+                taint.origin.kind == "batch",
+                index,
+                taint,
+            )
             for index, tensor in enumerate(bad_inputs)
             if (taint := self._taints.get(storage_key(tensor))) is not None
         ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 _WINDOW = 50
+_NO_LOSS = 1e-6
 
 
 class GradientTrend:
@@ -74,8 +75,16 @@ class LossTrend:
         return median(self.recent) if self.recent else 0.0
 
     @property
+    def _leaving_optimum(self) -> bool:
+        """A run that starts at no loss, like a student equal to its teacher, can only rise."""
+        first = self.start if self.start is not None else next(iter(self.recent), 1.0)
+        return abs(first) < _NO_LOSS and len(self.recent) < _WINDOW
+
+    @property
     def margin(self) -> float:
         """A rise that counts as ruin: a third of what was gained, or a quarter of the loss."""
+        if self._leaving_optimum:
+            return math.inf
         level = self.level
         return max(abs(level) / 4, ((level if self.start is None else self.start) - level) / 3)
 
@@ -90,7 +99,7 @@ class LossTrend:
 
     def spike(self, factor: float) -> float:
         """The loss above which a step is a gross outlier."""
-        if len(self.recent) < self.WARM_UP:
+        if len(self.recent) < self.WARM_UP or self._leaving_optimum:
             return math.inf
         level = self.level
         scale = max(abs(level), max(self.recent) - level, abs(self.start or 0.0))
@@ -101,7 +110,10 @@ class LossTrend:
     def add(self, loss: float) -> None:
         self.recent.append(loss)
         if len(self.recent) == self.WARM_UP:
-            self.start = self.level if self.start is None else max(self.start, self.level)
+            first = self.recent[0] if abs(self.recent[0]) < _NO_LOSS else self.level
+            self.start = first if self.start is None else max(self.start, self.level)
+        elif len(self.recent) == _WINDOW and abs(self.start or 0) < _NO_LOSS:
+            self.start = max(self.recent)
 
     def forget(self) -> None:
         self.recent.clear()

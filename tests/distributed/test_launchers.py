@@ -70,7 +70,7 @@ USERS_PROGRAM = """
 import math, sys, torch
 from support.models import guards
 from support.splat_modules import Theirs
-from support.training import fit
+from support.training import fit, small_data
 from lightsplat import SplatModule
 from lightsplat.callbacks import DensificationScheduler
 
@@ -80,10 +80,12 @@ class Unlucky(Theirs if sys.argv[2] == "theirs" else SplatModule):
         return super().training_step(batch, index) * (math.nan if unlucky else 1)
 
 if __name__ == "__main__":
+    options = {"module": Unlucky(), "data": small_data(), "strategy": sys.argv[1], "devices": 2}
     torch.set_num_threads(2)
     torch.rand(1000, 1000).exp()  # starts the thread pool that a fork inherits
+    torch.set_num_threads(2 if sys.argv[1] == "ddp_notebook" else 1)
     three, scheduler = guards(), DensificationScheduler(interval=10)
-    module = fit(30, scheduler, *three, module=Unlucky(), strategy=sys.argv[1], devices=2)
+    module = fit(30, scheduler, *three, **options)
     assert len(module.splats["means"]) > 150 + 250 * (sys.argv[2] == "ours")
     assert scheduler.counts["split"] + scheduler.counts["cloned"]
     assert [(i.step, i.rank) for i in three[0].incidents] == [(5, 1)]

@@ -19,7 +19,7 @@ from support.models import (
 )
 from support.ranks import on_all, rank
 from support.splat_modules import Theirs
-from support.training import count, fit, psnr, small_data, trainer
+from support.training import count, fit, psnr, trainer
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from lightsplat import SplatModule
@@ -227,7 +227,8 @@ def from_two_gaussians(rule):
     sizes, three = [], guards()
     watch = At([0, 59], lambda module: sizes.append(count(module)))
     scheduler = DensificationScheduler(rule, interval=5)
-    module = fit(60, watch, scheduler, *three, data=small_data(2), **on_all("sharded"))
+    module = SplatModule(init="random", random_points=2)
+    fit(60, watch, scheduler, *three, module=module, **on_all("sharded"))
     assert all(tensor.isfinite().all() for tensor in module.splats.values())
     return sizes
 

@@ -152,7 +152,7 @@ def test_replicas_that_differ_are_caught(pool):
 
 
 def scores(strategy):
-    module, runner, data = SplatModule(), trainer(**on_all(strategy)), small_data(holdout_every=7)
+    module, runner, data = SplatModule(), trainer(**on_all(strategy)), small_data(holdout_every=6)
     assert len(data.held_out_views) % 3
     result = runner.validate(module, data, verbose=False)[0]
     return result, sum(len(render) for render in runner.predict(module, data)), count(module)

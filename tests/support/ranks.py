@@ -52,7 +52,7 @@ class Pool:
             workers.append((process, ours))
         return workers
 
-    def run(self, size, function, *arguments, seconds=float(os.environ.get("RANK_SECONDS", 180))):
+    def run(self, size, function, *arguments, seconds=180):
         """Each rank's result of a top-level function. A hang fails the test."""
         if size not in self._workers:
             self._workers[size] = self._start(size)
