@@ -149,7 +149,9 @@ class Escalation:
         margin = 0 if now == math.inf else verdict.margin
         leapt = self._last_jump and self._last_jump[0] >= (recovery.snapshot_step or 0)
         self._untried &= math.isnan(now) or not confirmable
-        if math.isnan(now):  # the step cannot be run again
+        if verdict.rate_jump is not None and recovery.find(thorough=False):
+            ruined = True  # though one batch may not show it
+        elif math.isnan(now):  # the step cannot be run again
             ruined = bool(leapt and (verdict.skipped or self._high))
         elif confirmable:
             ruined = bad and recovery.try_snapshot(lambda: loss_now() + margin < now)
@@ -168,7 +170,8 @@ class Escalation:
         if verdict.collapse is not None:
             symptom, origin = verdict.collapse, Origin("population")
         else:
-            what = f"the model has diverged: its loss is {now:.3g}, from about {verdict.level:.3g}"
+            how = f": its loss is {now:.3g}, from about {verdict.level:.3g}" if bad else ""
+            what = f"the model has diverged{how}"
             symptom = Symptom("divergence", what)
         verdict.incidents.append(self._diagnoser.incident(symptom, origin))
         if confirmable and run.policy.action != "warn":

@@ -88,11 +88,13 @@ class Memory:
         self.gradients: dict[int, GradientTrend] = defaultdict(GradientTrend)
         self.losses: dict[int, LossTrend] = defaultdict(LossTrend)
         self.scene_size: float | None = None
+        self.peak_rates: dict[tuple[int, int], float] = {}  # by optimiser and group
         self.stopped = False
 
     def begin_afresh(self) -> None:
         self.gradients.clear()
         self.losses.clear()
+        self.peak_rates.clear()
         self.scene_size = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,6 +103,7 @@ class Memory:
             "gradients": {which: trend.state_dict() for which, trend in self.gradients.items()},
             "losses": {which: trend.state_dict() for which, trend in self.losses.items()},
             "scene_size": self.scene_size,
+            "peak_rates": [[*key, rate] for key, rate in self.peak_rates.items()],
             "stopped": self.stopped,
         }
 
@@ -111,4 +114,5 @@ class Memory:
             self.gradients[which].load_state_dict(saved)
         for which, saved in state["losses"].items():
             self.losses[which].load_state_dict(saved)
-        self.scene_size, self.stopped = state["scene_size"], state.get("stopped", False)
+        self.scene_size, self.stopped = state["scene_size"], state["stopped"]
+        self.peak_rates.update({(which, group): rate for which, group, rate in state["peak_rates"]})

@@ -34,7 +34,7 @@ class Examiner:
     def __init__(self, run: Context) -> None:
         self._run = run
         self._spikes: Counter[tuple[int, str]] = Counter()  # in a row, by optimiser
-        self._peak_rates: dict[tuple[int, int], float] = {}
+        self._peak_rates = run.memory.peak_rates
         self._peak_count = 0
 
     def scaler_overflowed(self, reading: Reading) -> bool:

@@ -130,11 +130,11 @@ def test_the_detector_alone_rolls_a_bad_value_back():
 def test_a_leap_in_the_learning_rate_is_rolled_back(network):
     def run(*callbacks):
         leap = [At(100, rate_times(1e4)), At(103, rate_times(1e-4))]
-        return score(train(Regressor(network), batches(106), *leap, *callbacks))
+        return train(Regressor(network), batches(106), *leap, *callbacks)
 
     three, clean = guards(), score(train(Regressor(network), batches(106)))
-    assert run(*three) < 1.2 * clean
-    assert run() > 5 * clean
+    assert score(run(*three)) < 1.2 * clean
+    assert max(param.abs().max() for param in run().parameters()) > 10
     assert summary(three[0]) == [(step, "divergence", "rolled_back") for step in (100, 101, 102)]
     assert three[0].incidents[0].origin.kind == "learning_rate"
 
@@ -262,6 +262,9 @@ def test_the_guards_state_is_in_the_checkpoint():
     first, module = run(1)
     module.trainer.save_checkpoint("a.ckpt")
     torch.load("a.ckpt", weights_only=True)
+    leap = guards()
+    train(Regressor(), batches(20), At(21, rate_times(1e4)), *leap, max_epochs=2, ckpt_path="a.ckpt")
+    assert leap[0].incidents[1].origin.kind == "learning_rate"  # in the very first step
     second, _ = run(2, ckpt_path="a.ckpt")
     assert second.incidents[0] == first.incidents[0]
     assert summary(second)[1:] == [(21, "loss_spike", "skipped")]  # known at once to be unusual
