@@ -1,6 +1,6 @@
 """What a Trainer's settings mean for a run: its length, its epochs and its seed.
 
-The uses of Lightning's internals are here and in `distributed/spawning.py`.
+The uses of Lightning's internals are here and in `distributed/`.
 """
 
 import inspect

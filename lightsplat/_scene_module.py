@@ -13,6 +13,7 @@ from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.loaders import ViewLoader
 from lightsplat.data.scene import Frame
 from lightsplat.distributed.layout import is_fsdp
+from lightsplat.distributed.restarts import join_this_attempt
 from lightsplat.errors import UnsupportedError
 
 
@@ -32,6 +33,7 @@ class SceneModule(LightningModule):
         # The last moment at which a bare Trainer differs from one with max_epochs=1000.
         if trainer is not None and trainer.state.fn == "fit":
             _run.limit_unlimited_run(trainer)
+            join_this_attempt(trainer)
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:

@@ -82,7 +82,8 @@ class LastCheckpoint(Callback):
             signal.signal(number, handler or signal.SIG_DFL)
         self._handlers = {}
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
     def _save(self, trainer: Trainer) -> bool:
         if (guards := supervisor_of(trainer)) is not None:  # wherever they are in the list

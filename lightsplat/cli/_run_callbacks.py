@@ -78,7 +78,9 @@ class QuietWorkers(Callback):
 def _quiet_workers() -> QuietWorkers:
     quieten()
     show_warnings_plainly()
-    log.addFilter(lambda record: record.levelno > logging.INFO or not rank_zero_only.rank)
+    log.addFilter(
+        lambda record: record.levelno > logging.INFO or not getattr(rank_zero_only, "rank", 0)
+    )
     return QuietWorkers()
 
 

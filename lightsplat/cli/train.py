@@ -116,7 +116,7 @@ def _trainer(config: DictConfig, out_dir: Path, callbacks: list[Callback]) -> Tr
     options = _launch.with_strategy(given)
     if options["enable_progress_bar"]:
         callbacks = [*callbacks, RunProgressBar()]
-    defaults = {
+    defaults: dict[str, Any] = {
         "default_root_dir": out_dir,
         "logger": CSVLogger(out_dir, name="logs"),
         "enable_model_summary": False,

@@ -1,5 +1,7 @@
 """Keeps a backward pass in step across the ranks when one rank's loss has no graph."""
 
+from typing import Any
+
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -10,17 +12,17 @@ from lightsplat.health.state import trained_by
 
 def give_graph(trainer: Trainer, loss: Tensor) -> None:
     """In place, so that its backward pass gives zero gradients and not an error or a hang."""
-    model = trainer.strategy.model
+    model: Any = trainer.strategy.model
     ddp = isinstance(model, DistributedDataParallel)
     params = [p for optimizer in trainer.optimizers for p in trained_by(optimizer)]
-    params = [p for p in (model.parameters() if ddp and model else params) if p.requires_grad]
+    params = [p for p in (model.parameters() if ddp else params) if p.requires_grad]
     with torch.enable_grad():
         # DDP waits for every gradient. Scalers and clipping insist on one.
         for param in params if ddp else params[:1]:
             # Unlike `param.sum() * 0`, this is never NaN.
             loss.add_(param.reshape(-1)[:0].sum().real.to(loss))
         loss.requires_grad_()
-    if ddp and model and model.find_unused_parameters and model.require_backward_grad_sync:
+    if ddp and model.find_unused_parameters and model.require_backward_grad_sync:
         model.reducer.prepare_for_backward([loss])  # it had found them all unused
 
 

@@ -119,7 +119,7 @@ class ShardedSplatStrategy(DDPStrategy):
             return
         # So that a tensor has optimiser state on every rank or on none.
         params = [*dense, *self.table.values()]
-        used = self._ranks.table([param.grad is not None for param in params]).any(0)
+        used = self._ranks.table([param.grad is not None for param in params]).sum(0)
         for param, anywhere in zip(params, used, strict=True):
             if anywhere and param.grad is None:
                 param.grad = torch.zeros_like(param)
@@ -147,7 +147,9 @@ class ShardedSplatStrategy(DDPStrategy):
         return state
 
     def _slices(self) -> tuple[set[Tensor], Shards] | None:
-        return self._optimised or (self.shards and (set(self.table.values()), self.shards))
+        if self._optimised is not None or self.shards is None:
+            return self._optimised
+        return set(self.table.values()), self.shards
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         state: dict[str, Any] = super().optimizer_state(optimizer)

@@ -12,7 +12,6 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lightsplat import _run
 from lightsplat.distributed.backward import cut_graph
@@ -24,7 +23,7 @@ from lightsplat.health.faults import describe_values
 from lightsplat.health.incidents import Origin
 from lightsplat.health.randomness import Randomness, own_generators
 from lightsplat.health.state import BufferBackup, TrainingState
-from lightsplat.health.tracing import Tracer, storage_key
+from lightsplat.health.tracing import Tracer, storage_key, written_by
 from lightsplat.rendering.exchange import take_anchors
 
 
@@ -215,13 +214,9 @@ class _UndoableWrites(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for index, argument in enumerate(func._schema.arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    value = args[index] if index < len(args) else kwargs.get(argument.name)
-                    for tensor in tree_leaves(value):
-                        if isinstance(tensor, Tensor) and storage_key(tensor) in self._keys:
-                            self._before.append((scan.local(tensor), scan.local(tensor).clone()))
+        for tensor in written_by(func, args, kwargs):
+            if storage_key(tensor) in self._keys:
+                self._before.append((scan.local(tensor), scan.local(tensor).clone()))
         return func(*args, **kwargs)
 
     def undo(self) -> None:

@@ -166,9 +166,9 @@ class Snapshot:
         return saved if saved.shape == local(like).shape else None
 
 
-def _is_small_constant(value: Any) -> bool:
+def _copy_if_small(value: Any) -> Tensor | None:
     plain = type(value) is Tensor and is_float(value) and not value.requires_grad
-    return plain and value.numel() <= _LARGE and not value.is_inference()
+    return value.clone() if plain and value.numel() <= _LARGE and not value.is_inference() else None
 
 
 class BufferBackup:
@@ -183,7 +183,7 @@ class BufferBackup:
 
     def take(self) -> None:
         self._attributes = [
-            (owner, name, value, value.clone() if _is_small_constant(value) else None)
+            (owner, name, value, _copy_if_small(value))
             for owner in self._users
             for name, value in vars(owner).items()
             if value is None or isinstance(value, Tensor) or type(value) is tuple
@@ -202,7 +202,7 @@ class BufferBackup:
     def restore(self, *, sound_attributes: bool = True) -> None:
         """Without `sound_attributes`, those that are finite, such as counters, move on."""
         for owner, name, value, contents in self._attributes:
-            now = vars(owner).get(name)
+            now: Any = vars(owner).get(name)
             tensors = [t for t in (now if type(now) is tuple else [now]) if is_float(t)]
             if tensors and (sound_attributes or not all(map(is_finite, tensors))):
                 vars(owner)[name] = value

@@ -49,6 +49,16 @@ def storage_key(tensor: Tensor) -> int:
         return 0
 
 
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that an operation changes in place."""
+    values = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(func._schema.arguments if func._schema.is_mutable else ())
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str | None, int | None]:
     """The innermost place in the user's own files, or failing that, in a library but torch."""
     places = [(frame.f_code.co_filename, line) for frame, line in frames]
@@ -151,7 +161,8 @@ class Tracer(TorchDispatchMode):
 
         result = func(*args, **kwargs)
 
-        for output in filter(scan.is_float, tree_leaves(result)):
+        outputs = written_by(func, args, kwargs) if result is None else tree_leaves(result)
+        for output in filter(scan.is_float, outputs):
             key = storage_key(output)
             if uninitialised or not _bad(output):
                 if not func._schema.is_mutable:

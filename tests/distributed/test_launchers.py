@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import lightning as L
+import psutil
 import pytest
 import torch
 from support.captures import write_capture
@@ -49,7 +50,9 @@ def start(tmp_path, request):
     yield start
     for process in started:
         if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()  # torchrun's workers have groups of their own
+            process.kill()
 
 
 def finish(process, code=0):
@@ -102,7 +105,7 @@ def test_lightnings_launchers_return_the_whole_result(start, strategy, module):
 
 
 KILLER = """
-import os, pathlib, signal, sys, torch
+import os, pathlib, signal, sys, time, torch
 from lightsplat import SplatModule
 from lightsplat.cli import main
 
@@ -126,6 +129,8 @@ def half_a_save(checkpoint, file):
     save(checkpoint, file)
 
 SplatModule.training_step, torch.save = training_step, half_a_save
+if os.environ["RANK"] == str(int(os.environ["TORCHELASTIC_RESTART_COUNT"]) % 2):
+    time.sleep(2)  # so that the other rank comes first, and finds this one's old address
 main(sys.argv[1:])
 """
 

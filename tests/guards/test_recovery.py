@@ -263,7 +263,9 @@ def test_the_guards_state_is_in_the_checkpoint():
     module.trainer.save_checkpoint("a.ckpt")
     torch.load("a.ckpt", weights_only=True)
     leap = guards()
-    train(Regressor(), batches(20), At(21, rate_times(1e4)), *leap, max_epochs=2, ckpt_path="a.ckpt")
+    train(
+        Regressor(), batches(20), At(21, rate_times(1e4)), *leap, max_epochs=2, ckpt_path="a.ckpt"
+    )
     assert leap[0].incidents[1].origin.kind == "learning_rate"  # in the very first step
     second, _ = run(2, ckpt_path="a.ckpt")
     assert second.incidents[0] == first.incidents[0]
