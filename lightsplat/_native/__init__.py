@@ -1,7 +1,9 @@
 """Loads the compiled core that suits this processor, and lends it torch's threads."""
 
 import ctypes
+import mmap
 import os
+import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 import torch
 
 from lightsplat.errors import UnsupportedError, require_choice
+
+_MAPPED_AFRESH = 8 << 20
 
 _forked = False
 
@@ -96,4 +100,22 @@ def dense(tensor: torch.Tensor | None) -> Any:
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """A buffer for the core to fill, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    buffer = torch.empty(shape, dtype=dtype, device="cpu")
+    # The C library maps a buffer this large afresh each time, and its small pages would take
+    # longer to fault in than the kernel takes to fill them.
+    if buffer.nbytes >= _MAPPED_AFRESH and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = -(-buffer.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = ctypes.c_size_t(buffer.data_ptr() + buffer.nbytes - start - mmap.PAGESIZE)
+        _c_library().madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
+    return buffer
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed for later, where a larger buffer cannot use it."""
+    if sys.platform == "linux" and hasattr(_c_library(), "malloc_trim"):
+        _c_library().malloc_trim(0)
+
+
+@cache
+def _c_library() -> Any:
+    return ctypes.CDLL(None)

@@ -13,7 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lightsplat import _native
 from lightsplat.rendering.stages import Backend, Settings, Splats
+
+_LARGE_SHARD = 250_000
 
 # One for each exchange whose backward pass is still to come.
 _anchors: list[Tensor] = []
@@ -136,6 +139,8 @@ class _Exchange(torch.autograd.Function):
         if ctx.absgrad:
             route.published.absgrad = send_back(route.magnitudes, ctx.likes[1])
             route.magnitudes = None
+        if ctx.likes[1].is_cpu and route.count >= _LARGE_SHARD:
+            _native.release_freed_memory()  # the blend's, before the Gaussians' gradients need theirs
         return (None, None, *v_fields)
 
 
@@ -162,11 +167,12 @@ def exchange_and_blend(
     _publish(info, views, peers, route, anchor.requires_grad)
 
     count, images = sum(route.received), []
-    places = route.by_camera(torch.arange(count, device=anchor.device))
+    several = route.incoming.shape[1] > 1
+    places = route.by_camera(torch.arange(count, device=anchor.device)) if several else [None]
     for camera, fields in enumerate(zip(*map(route.by_camera, received), strict=True)):
 
-        def leave_absgrad(magnitudes: Tensor, rows: Tensor = places[camera]) -> None:
-            if len(rows) == count:
+        def leave_absgrad(magnitudes: Tensor, rows: Any = places[camera]) -> None:
+            if rows is None:
                 route.magnitudes = magnitudes[0]
                 return
             if route.magnitudes is None:

@@ -1,5 +1,6 @@
 """The compiled backend: autograd around csrc/, on buffers that torch allocates."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,24 @@ from lightsplat.errors import UnsupportedError
 from lightsplat.rendering.conventions import check_intersections
 from lightsplat.rendering.stages import AbsgradSink, Camera, Gaussians, Settings, Splats
 
+# Rows whose gradients stay in the cache until they are added to those of the other cameras.
+_BLOCK = 1 << 14
+
 
 def project(gaussians: Gaussians, camera: Camera, settings: Settings) -> tuple[Splats, Tensor]:
-    *splats, bad = _Project.apply(settings, *camera, *gaussians)
-    return Splats(*splats), bad
+    return project_all(gaussians, [camera], [settings])[0]
+
+
+def project_all(
+    gaussians: Gaussians, cameras: Sequence[Camera], settings: Sequence[Settings]
+) -> list[tuple[Splats, Tensor]]:
+    """For several cameras, whose gradients then need only one buffer."""
+    outputs = _Project.apply(settings, *gaussians, *(part for camera in cameras for part in camera))
+    return [(Splats(*each[:6]), each[6]) for each in _in_groups(outputs, 7)]
+
+
+def _in_groups(values: Sequence[Any], size: int) -> list[tuple[Any, ...]]:
+    return [tuple(values[at : at + size]) for at in range(0, len(values), size)]
 
 
 def blend(
@@ -27,38 +42,69 @@ def blend(
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Settings, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, each: Sequence[Settings], *inputs: Any) -> tuple[Tensor, ...]:
         arrays = tuple(map(dense, inputs))
-        camera, gaussians = arrays[:3], arrays[3:]
-        count = len(gaussians[0])
-        ctx.settings = (
-            *(settings.width, settings.height, settings.near_plane, settings.far_plane),
-            *(settings.radius_clip, settings.eps2d, settings.antialiased),
-            -1 if settings.sh_degree is None else settings.sh_degree,
-        )
-        colors = empty(count, 0 if settings.sh_degree is None else 3)
-        splats = (empty(count, 2), empty(count), empty(count, 3), empty(count), colors)
-        radii, bad = empty(count, 2, dtype=torch.int32), empty(count, dtype=torch.bool)
-        _native.core().project_forward(
-            gaussians, camera, ctx.settings, splats, radii, bad, _native.threads()
-        )
-        ctx.save_for_backward(radii, colors, *inputs)
-        ctx.mark_non_differentiable(radii, bad)
-        return (radii, *splats, bad)
+        gaussians, count = arrays[:6], len(arrays[0])
+        ctx.settings = [
+            (
+                *(s.width, s.height, s.near_plane, s.far_plane, s.radius_clip, s.eps2d),
+                *(s.antialiased, -1 if s.sh_degree is None else s.sh_degree),
+            )
+            for s in each
+        ]
+        outputs: list[Tensor] = []
+        for camera, settings in zip(_in_groups(arrays[6:], 3), ctx.settings, strict=True):
+            colors = empty(count, 0 if each[0].sh_degree is None else 3)
+            splats = (empty(count, 2), empty(count), empty(count, 3), empty(count), colors)
+            radii, bad = empty(count, 2, dtype=torch.int32), empty(count, dtype=torch.bool)
+            _native.core().project_forward(
+                gaussians, camera, settings, splats, radii, bad, _native.threads()
+            )
+            outputs += [radii, *splats, bad]
+        ctx.save_for_backward(*inputs, *outputs[0::7], *outputs[5::7])
+        ctx.mark_non_differentiable(*outputs[0::7], *outputs[6::7])
+        return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *v_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        radii, colors, *arrays = map(dense, ctx.saved_tensors)
-        camera, gaussians = tuple(arrays[:3]), tuple(arrays[3:])
-        v_splats = tuple(map(dense, v_outputs[1:-1]))
-        v_gaussians = tuple(None if field is None else empty(*field.shape) for field in gaussians)
-        v_viewmat, v_eye = empty(4, 4), empty(3)
-        _native.core().project_backward(
-            *(gaussians, camera, ctx.settings, radii, colors),
-            *(v_splats, v_gaussians, v_viewmat, v_eye, _native.threads()),
-        )
-        return (None, v_viewmat, None, v_eye, *v_gaussians)
+        saved, views = tuple(map(dense, ctx.saved_tensors)), len(ctx.settings)
+        gaussians, cameras = saved[:6], _in_groups(saved[6 : -2 * views], 3)
+        radii, colors = _in_groups(saved[-2 * views :], views)
+        v_splats = [tuple(map(dense, group[1:-1])) for group in _in_groups(v_outputs, 7)]
+        v_cameras = [(empty(4, 4).zero_(), None, empty(3).zero_()) for _ in cameras]
+
+        def backward_rows(view: int, rows: slice, out: tuple[Any, ...]) -> None:
+            v_viewmat, v_eye = empty(4, 4), empty(3)
+            _native.core().project_backward(
+                *(_rows(gaussians, rows), cameras[view], ctx.settings[view]),
+                *(radii[view][rows], colors[view][rows], _rows(v_splats[view], rows)),
+                *(out, v_viewmat, v_eye, _native.threads()),
+            )
+            v_cameras[view][0].add_(v_viewmat)
+            v_cameras[view][2].add_(v_eye)
+
+        count, v_gaussians = len(gaussians[0]), _like(gaussians)
+        size = _BLOCK if views > 1 else max(count, 1)
+        scratch = _like(_rows(gaussians, slice(size))) if views > 1 else ()
+        for start in range(0, count, size):
+            rows = slice(start, start + size)
+            totals = _rows(v_gaussians, rows)
+            backward_rows(0, rows, totals)
+            for view in range(1, views):
+                backward_rows(view, rows, parts := _rows(scratch, slice(len(totals[0]))))
+                for total, part in zip(totals, parts, strict=True):
+                    if total is not None:
+                        total += part
+        return (None, *v_gaussians, *(part for v_camera in v_cameras for part in v_camera))
+
+
+def _rows(fields: Sequence[Any], rows: slice) -> tuple[Any, ...]:
+    return tuple(None if field is None else field[rows] for field in fields)
+
+
+def _like(fields: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(None if field is None else empty(*field.shape) for field in fields)
 
 
 def _bin_buffers(core: Any, views: list[Splats], size: tuple[int, int]) -> list[tuple[Tensor, ...]]:

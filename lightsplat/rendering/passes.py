@@ -31,7 +31,8 @@ Rendered = tuple[Tensor, Tensor, dict[str, Any]]
 
 
 def render_locally(call: Call, absgrad: bool, packed: bool) -> Rendered:
-    splats, info = _project(*call[:6])
+    views, info = _project(call, [call.settings] * call.viewmats.shape[:-2].numel())
+    splats = Splats(*map(_stack, zip(*views, strict=True)))
     splats, backgrounds = _choose_channels(splats, call.backgrounds, call.render_mode)
     splats, sink = _publish(splats, info, call.viewmats.shape[:-2], packed)
     return *call.stages.blend(splats, backgrounds, call.settings, sink if absgrad else None), info
@@ -49,15 +50,13 @@ def render_across_ranks(call: Call, absgrad: bool) -> Rendered:
         raise UnsupportedError(
             "`distributed` takes no batch dimensions or per-camera colours. Leave them out."
         )
-    peers, views, infos = share_cameras(call.viewmats, call.Ks, call.settings), [], []
-    for peer in peers:
-        splats, info = _project(*call[:3], *peer)
-        splats, backgrounds = _choose_channels(splats, call.backgrounds, call.render_mode)
-        each = (field.unbind() if len(field) > 1 else [field.squeeze(0)] for field in splats)
-        views += [Splats(*fields) for fields in zip(*each, strict=True)]
-        infos.append(info)
-    bad = torch.stack([info["bad_rows"] for info in infos]).any(0)
-    info = infos[dist.get_rank()] | {"bad_rows": bad, "n_bad_rows": bad.count_nonzero()}
+    peers, rank = share_cameras(call.viewmats, call.Ks, call.settings), dist.get_rank()
+    viewmats, Ks, _ = zip(*peers, strict=True)
+    settings = [peer.settings for peer in peers for _ in range(len(peer.viewmats))]
+    views, info = _project(call._replace(viewmats=torch.cat(viewmats), Ks=torch.cat(Ks)), settings)
+    info["bad_cameras"] = info["bad_cameras"].split([len(each) for each in viewmats])[rank]
+    chosen = [_choose_channels(view, call.backgrounds, call.render_mode) for view in views]
+    views, backgrounds = [view for view, _ in chosen], chosen[0][1]
     return *exchange_and_blend(call.stages, views, peers, backgrounds, absgrad, info), info
 
 
@@ -94,35 +93,34 @@ def _usable_cameras(viewmats: Tensor, Ks: Tensor) -> tuple[list[Camera], Tensor]
     return [Camera(*camera) for camera in cameras], ~good
 
 
-def _project(
-    stages: Backend,
-    geometry: Sequence[Tensor],
-    colors: Sequence[Tensor],
-    viewmats: Tensor,
-    Ks: Tensor,
-    settings: Settings,
-) -> tuple[Splats, dict[str, Any]]:
-    """[I, N] splats for all the images, and the entries of `info` on what was culled as bad."""
+def _project(call: Call, each: Sequence[Settings]) -> tuple[list[Splats], dict[str, Any]]:
+    """Each image's splats, and the entries of `info` on what was culled as bad."""
+    stages, geometry, colors, viewmats, Ks, settings = call[:6]
     images = viewmats.shape[:-2]
     cameras, bad_cameras = _usable_cameras(viewmats.reshape(-1, 4, 4), Ks.reshape(-1, 3, 3))
     row_dims = colors[0].ndim - (1 if settings.sh_degree is None else 2)
     colors_per_camera = row_dims > len(images)
 
-    views, bad_rows = [], []
-    for camera, index in zip(cameras, product(*map(range, images)), strict=True):
+    def project(camera: Camera, index: tuple[int, ...], own: Settings) -> tuple[Splats, Tensor]:
         means, quats, scales, opacities = (_pick(field, index[:-1]) for field in geometry)
         first, *rest = (_pick(p, index if colors_per_camera else index[:-1]) for p in colors)
-        if settings.sh_degree is None:
-            # A NaN opacity makes every backend cull and count a row whose colour is bad.
-            opacities = torch.where(rules.in_range(first), opacities, math.nan)
-            gaussians = Gaussians(means, quats, scales, opacities, None, None)
-            view, bad = stages.project(gaussians, camera, settings)
-            view = view._replace(colors=torch.where(view.radii[:, :1] > 0, first, 0))
-        else:
+        if settings.sh_degree is not None:
             gaussians = Gaussians(means, quats, scales, opacities, first, rest[0] if rest else None)
-            view, bad = stages.project(gaussians, camera, settings)
-        views.append(view)
-        bad_rows.append(bad)
+            return stages.project(gaussians, camera, own)
+        # A NaN opacity makes every backend cull and count a row whose colour is bad.
+        opacities = torch.where(rules.in_range(first), opacities, math.nan)
+        view, bad = stages.project(
+            Gaussians(means, quats, scales, opacities, None, None), camera, own
+        )
+        return view._replace(colors=torch.where(view.radii[:, :1] > 0, first, 0)), bad
+
+    shared = settings.sh_degree is not None and len(images) == 1 and not colors_per_camera
+    if shared and hasattr(stages, "project_all"):
+        gaussians = Gaussians._make([*geometry, *colors, None][:6])
+        results = stages.project_all(gaussians, cameras, each)
+    else:
+        results = list(map(project, cameras, product(*map(range, images)), each))
+    views, bad_rows = zip(*results, strict=True)
 
     bad = by_image(_stack(bad_rows), images)
     bad = bad.squeeze(-2) if images[-1] == 1 else bad.any(-2)
@@ -131,7 +129,7 @@ def _project(
         "n_bad_rows": bad.count_nonzero(),
         "bad_cameras": bad_cameras.view(images),
     }
-    return Splats(*map(_stack, zip(*views, strict=True))), info
+    return list(views), info
 
 
 def _pick(tensor: Tensor, index: tuple[int, ...]) -> Tensor:

@@ -68,6 +68,8 @@ AbsgradSink = Callable[[Tensor], None]
 
 
 class Backend(Protocol):
+    """A backend may also have `project_all`, for several cameras and their settings at once."""
+
     def project(
         self, gaussians: Gaussians, camera: Camera, settings: Settings
     ) -> tuple[Splats, Tensor]:

@@ -30,6 +30,12 @@ def test_render_modes_with_backgrounds_and_several_cameras(render, mode):
     assert_agrees(result, truth(scene))
 
 
+def test_several_cameras_add_up_their_gradients_over_blocks_of_rows(native, monkeypatch):
+    monkeypatch.setattr("lightsplat.rendering.native._BLOCK", 64)
+    scene = random_scene(views=3, sh_degree=3)
+    assert_agrees(native(scene), truth(scene))
+
+
 def test_expected_depth_is_the_depth_of_a_lone_gaussian(render):
     result = render(round_splats(), render_mode="ED")
     covered = result.alpha > 0
