@@ -120,7 +120,7 @@ def main() -> None:
         compare(f"{options.gaussians:,} Gaussians", fit, first=5, steps=350)
     if options.only != "splats":
         size = sum(param.numel() for param in Transformer().parameters())
-        compare(f"Transformer of {size / 1e6:.1f}M parameters", transformer, first=2, steps=40)
+        compare(f"Transformer of {size / 1e6:.1f}M parameters", transformer, first=2, steps=34)
 
 
 if __name__ == "__main__":

@@ -125,6 +125,8 @@ def costs(options: argparse.Namespace) -> None:
         {setup: run.take_turn() for setup, run in runs.items()}
         for _ in range(WARM_UP + options.steps)
     ][WARM_UP:]
+    for worker in multiprocessing.active_children():
+        worker.kill()
     print(
         "| | Peak memory of a rank | Images a second | Sent in a step, by all |\n|---|---|---|---|"
     )
