@@ -85,8 +85,10 @@ class _Route:
 
     def __init__(self, views: Sequence[Splats], cameras: Sequence[int]) -> None:
         own, device = cameras[dist.get_rank()], views[0].radii.device
-        self.rows = [(view.radii[:, 0] > 0).nonzero()[:, 0] for view in views]  # for each image
-        counts = torch.tensor([len(rows) for rows in self.rows])
+        drawn = [(view.radii[:, 0] > 0).nonzero()[:, 0] for view in views]
+        counts = torch.tensor([len(rows) for rows in drawn])
+        self.all_rows = torch.cat(drawn)
+        self.rows = self.all_rows.split(counts.tolist())  # for each image
         incoming = all_to_all(counts.to(device), cameras, [own] * len(cameras))
         self.incoming = incoming.view(-1, own).cpu()  # [ranks, own cameras]
         self.sent = [int(part.sum()) for part in counts.split(list(cameras))]
@@ -140,7 +142,7 @@ class _Exchange(torch.autograd.Function):
             route.published.absgrad = send_back(route.magnitudes, ctx.likes[1])
             route.magnitudes = None
         if ctx.likes[1].is_cpu and route.count >= _LARGE_SHARD:
-            _native.release_freed_memory()  # the blend's, before the Gaussians' gradients need theirs
+            _native.release_freed_memory()  # the blend's, to make room for the gradients
         return (None, None, *v_fields)
 
 
@@ -153,18 +155,19 @@ def _pick_rows(fields: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
 
 def exchange_and_blend(
     stages: Backend,
-    views: Sequence[Splats],  # of this rank's Gaussians, for each image of each peer
+    views: list[Splats],  # of this rank's Gaussians, for each image of each peer
     peers: Sequence[Peer],
     backgrounds: Tensor | None,  # [C, D]
     absgrad: bool,
     info: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
-    """This rank's images. `info` gets its Gaussians in all the images, packed."""
+    """This rank's images. `info` gets its Gaussians in all the images, packed. Empties `views`."""
     route = _Route(views, [len(peer.viewmats) for peer in peers])
     *received, anchor = _Exchange.apply(route, absgrad, *(f for view in views for f in view))
     if anchor.requires_grad:
         _anchors.append(anchor)
     _publish(info, views, peers, route, anchor.requires_grad)
+    views.clear()  # so that their memory is free for the blend
 
     count, images = sum(route.received), []
     several = route.incoming.shape[1] > 1
@@ -198,7 +201,7 @@ def _publish(
     sizes = [[p.settings.width, p.settings.height] for p in peers for _ in range(len(p.viewmats))]
     counts = [len(rows) for rows in route.rows]
     info.update(
-        gaussian_ids=torch.cat(route.rows),
+        gaussian_ids=route.all_rows,
         image_counts=counts,
         image_sizes=sizes,
         n_cameras=len(views),

@@ -55,8 +55,10 @@ def render_across_ranks(call: Call, absgrad: bool) -> Rendered:
     settings = [peer.settings for peer in peers for _ in range(len(peer.viewmats))]
     views, info = _project(call._replace(viewmats=torch.cat(viewmats), Ks=torch.cat(Ks)), settings)
     info["bad_cameras"] = info["bad_cameras"].split([len(each) for each in viewmats])[rank]
-    chosen = [_choose_channels(view, call.backgrounds, call.render_mode) for view in views]
-    views, backgrounds = [view for view, _ in chosen], chosen[0][1]
+    for index in range(len(views)):
+        views[index], backgrounds = _choose_channels(
+            views[index], call.backgrounds, call.render_mode
+        )
     return *exchange_and_blend(call.stages, views, peers, backgrounds, absgrad, info), info
 
 
