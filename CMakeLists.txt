@@ -1,22 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
 project(lightsplat LANGUAGES CXX)
 
-option(LIGHTSPLAT_WERROR "Treat warnings as errors" OFF)
 option(LIGHTSPLAT_SANITIZE "Build for testing under AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "lightsplat's kernels use GCC's vector extensions: build with GCC or Clang.")
 endif()
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/common.cmake)
+include(cmake/cuda.cmake)
 find_package(Threads REQUIRED)
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/python/*.cpp)
+build_cuda_half()
+message(STATUS "The CUDA kernels were ${cuda_build}")
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/python/cpu.cpp)
 
 # One extension module for each instruction set. In a single module, the linker could hand the
 # baseline an inline function that was compiled for a wider one.
@@ -25,13 +22,10 @@ function(add_core name)
   nanobind_add_module(${target} NOMINSIZE NB_SUPPRESS_WARNINGS ${core_sources})
   target_include_directories(${target} PRIVATE csrc)
   target_link_libraries(${target} PRIVATE Threads::Threads)
-  target_compile_definitions(${target} PRIVATE LS_MODULE_NAME=${target})
+  target_compile_definitions(${target} PRIVATE LS_MODULE_NAME=${target} LS_ARRAY_DEVICE=cpu
+                             LS_CUDA_BUILD="${cuda_build}")
   # Never -ffast-math: culling relies on comparisons with NaN.
-  target_compile_options(${target} PRIVATE ${ARGN} -fno-math-errno -ffp-contract=fast
-                         -Wall -Wextra -Wshadow -Wno-psabi)
-  if(LIGHTSPLAT_WERROR)
-    target_compile_options(${target} PRIVATE -Werror)
-  endif()
+  target_compile_options(${target} PRIVATE ${ARGN} -fno-math-errno -ffp-contract=fast ${warnings})
   if(LIGHTSPLAT_SANITIZE)
     set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
     target_compile_options(${target} PRIVATE ${sanitizers} -O1 -g1)

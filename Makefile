@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-CORE := CMakeLists.txt $(shell find csrc -type f)
+CORE := CMakeLists.txt $(shell find cmake csrc -type f)
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint format
+.PHONY: demo test gpu-check lint format
 
 demo: .venv/.installed ## Train the built-in scene
 	$(BIN)/lightsplat train trainer.max_steps=1500 out_dir=runs/demo overwrite=true
@@ -12,17 +13,23 @@ demo: .venv/.installed ## Train the built-in scene
 test: lint ## Linters, the type checker and the tests
 	$(BIN)/pytest
 
+gpu-check: .venv/.installed ## On a GPU: the tests that need one, then the speed beside gsplat's
+	$(BIN)/python -c 'from lightsplat._native import cuda; import torch; cuda.core(); torch.cuda.init()'
+	compute-sanitizer --version
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu_step.py
+
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 format: .venv/.installed
 	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

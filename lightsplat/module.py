@@ -21,7 +21,7 @@ from lightsplat.errors import InputError, require_choice, require_number
 from lightsplat.gaussians import initial, rows
 from lightsplat.optim import FusedAdam, photometric_loss, schedules
 from lightsplat.optim.metrics import image_scores
-from lightsplat.rendering import BACKENDS, activate, rasterization
+from lightsplat.rendering import BACKENDS, Raw, rasterization
 from lightsplat.rendering.conventions import MAX_SH_DEGREE
 
 
@@ -130,9 +130,13 @@ class SplatModule(SceneModule):
             "backend": self.backend,
             "distributed": shards_of(self._trainer) is not None,
         } | options
-        scales, opacities = activate(splats["scales"], splats["opacities"])
         colors = options.pop("colors", (splats["sh0"], splats["shN"]))
-        geometry = (splats["means"], splats["quats"], scales, opacities)
+        geometry = (
+            splats["means"],
+            splats["quats"],
+            Raw(splats["scales"]),
+            Raw(splats["opacities"]),
+        )
         return rasterization(*geometry, colors, viewmats, Ks, width, height, **options)
 
     # The steps.

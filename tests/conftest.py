@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import fake_gsplat
+from support import emulator, fake_gsplat
 from support.scenes import CAPTURES, Renderer
 
 from lightsplat import _native
+from lightsplat._native import cuda
 
 settings.register_profile(
     "seeded",
@@ -30,13 +31,16 @@ def _use_cores_from(folder):
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
         names.append(stem.removeprefix("_core_"))
-    runnable = tuple(name for name in (*_native.instruction_sets(), "wide") if name in names)
-    _native.instruction_sets = lambda: runnable
+    if runnable := tuple(name for name in (*_native.instruction_sets(), "wide") if name in names):
+        _native.instruction_sets = lambda: runnable
+    return names
 
 
-if cores := os.environ.get("LIGHTSPLAT_TEST_CORES"):
-    _use_cores_from(Path(cores))
-
+cores = os.environ.get("LIGHTSPLAT_TEST_CORES")
+if cores and "cuda" in _use_cores_from(Path(cores)):
+    CUDA = ["native-emulated"]
+else:
+    CUDA = [pytest.param("native-cuda", marks=pytest.mark.gpu)]
 NATIVE = [f"native-{name}" for name in _native.instruction_sets()]
 GSPLAT = ["gsplat-fake", pytest.param("gsplat-cuda", marks=pytest.mark.gpu)]
 
@@ -53,21 +57,35 @@ def pytest_collection_modifyitems(items):
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    monkeypatch.setattr(cuda, "_renders", False)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
 
 
+def _need_real_kernels():
+    if problem := cuda.problem():
+        pytest.skip(f"no CUDA kernels: {problem}")
+
+
+@pytest.fixture
+def real_kernels():
+    _need_real_kernels()
+
+
 def _renderer(request, monkeypatch):
     backend, _, variant = request.param.partition("-")
-    if backend == "native":
+    if request.param in NATIVE:
         monkeypatch.setenv("LIGHTSPLAT_ISA", variant)
+    elif backend == "native":
+        emulator.install(monkeypatch) if variant == "emulated" else _need_real_kernels()
+        cuda.follow_renderer(True)
     if variant == "fake":
         fake_gsplat.install(monkeypatch)
     return Renderer(backend, "cuda" if variant == "cuda" else "cpu")
 
 
-@pytest.fixture(params=[*NATIVE, *GSPLAT, "reference"])
+@pytest.fixture(params=[*NATIVE, *CUDA, *GSPLAT, "reference"])
 def render(request, monkeypatch):
     """Every backend."""
     return _renderer(request, monkeypatch)
@@ -75,7 +93,19 @@ def render(request, monkeypatch):
 
 @pytest.fixture(params=NATIVE)
 def native(request, monkeypatch):
-    """Every build of the native kernels that this machine runs."""
+    """Every build of the CPU's kernels that this machine runs."""
+    return _renderer(request, monkeypatch)
+
+
+@pytest.fixture(params=CUDA)
+def gpu_kernels(request, monkeypatch):
+    """The CUDA kernels, on a GPU or emulated."""
+    return _renderer(request, monkeypatch)
+
+
+@pytest.fixture(params=[*NATIVE, *CUDA])
+def kernels(request, monkeypatch):
+    """Both halves of the native backend."""
     return _renderer(request, monkeypatch)
 
 

@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 from support.scenes import relative_error
 from torchmetrics.functional.image import structural_similarity_index_measure
 
+from lightsplat._native import cuda
 from lightsplat.errors import InputError
 from lightsplat.optim import FusedAdam, photometric_loss, schedules
 
 
-def images(*shape):
+def images(*shape, device="cpu"):
     generator = torch.Generator().manual_seed(0)
     target = torch.rand(shape, generator=generator)
-    return target + 0.2 * torch.randn(shape, generator=generator), target
+    return (target + 0.2 * torch.randn(shape, generator=generator)).to(device), target.to(device)
 
 
 def loss_and_gradient(render, target, weight):
@@ -28,8 +29,8 @@ def loss_and_gradient(render, target, weight):
     shape=st.tuples(st.integers(1, 2), st.integers(1, 40), st.integers(1, 40), st.integers(1, 5)),
     weight=st.sampled_from([0.0, 0.2, 1.0]),
 )
-def test_the_native_loss_matches_torch_in_float64(native, shape, weight):
-    render, target = images(*shape)
+def test_the_native_loss_matches_torch_in_float64(kernels, shape, weight):
+    render, target = images(*shape, device=kernels.device)
     loss, gradient = loss_and_gradient(render, target, weight)
     true_loss, true_gradient = loss_and_gradient(render.double(), target.double(), weight)
     assert loss.item() == pytest.approx(true_loss.item(), rel=1e-4, abs=1e-6)
@@ -53,8 +54,8 @@ def test_the_loss_has_the_same_bits_at_any_thread_count(native):
     assert all(map(torch.equal, *results))
 
 
-def test_a_nan_pixel_shows_in_the_loss(native):
-    render, target = images(1, 20, 20, 3)
+def test_a_nan_pixel_shows_in_the_loss(kernels):
+    render, target = images(1, 20, 20, 3, device=kernels.device)
     target[0, 19, 19, 2] = torch.nan
     assert photometric_loss(render, target).isnan()
 
@@ -95,18 +96,27 @@ def adam_pair(make):
         lambda: torch.ones(70_001),
         lambda: torch.ones(5, 4).T,
         lambda: torch.ones(9).double(),
-        pytest.param(lambda: torch.ones(9, device="cuda"), marks=pytest.mark.gpu),
     ],
-    ids=["empty", "scalar", "small", "large", "strided", "float64", "cuda"],
+    ids=["empty", "scalar", "small", "large", "strided", "float64"],
 )
-def test_adam_matches_torch(native, make):
-    ours, theirs = adam_pair(make)
+def test_adam_matches_torch(kernels, make):
+    ours, theirs = adam_pair(lambda: make().to(kernels.device))
     for optimizer in (ours, theirs):
         take_steps(optimizer, 12)
     torch.testing.assert_close(ours.param_groups[0]["params"], theirs.param_groups[0]["params"])
     torch.testing.assert_close(
         ours.state_dict()["state"], theirs.state_dict()["state"], check_device=False
     )
+
+
+@pytest.mark.gpu
+def test_adam_goes_on_when_the_renderer_changes(real_kernels):
+    ours, theirs = adam_pair(lambda: torch.ones(9, device="cuda"))
+    for natively in (False, True, False):
+        cuda.follow_renderer(natively)
+        for optimizer in (ours, theirs):
+            take_steps(optimizer, 3)
+    torch.testing.assert_close(ours.param_groups[0]["params"], theirs.param_groups[0]["params"])
 
 
 def test_adam_goes_on_from_torchs_state_and_follows_a_scheduler():

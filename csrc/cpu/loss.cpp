@@ -15,19 +15,12 @@ constexpr int kTaps = 2 * kSsimRadius + 1;
 constexpr int64_t kRowsPerTask = 16;
 
 // Rows that have been blurred down, with zeros on both sides, ready to be blurred across.
-class RowBlur {
+class RowBlur : public SsimWindow {
 public:
-  float weights[kSsimRadius + 1]; // by distance from the centre
-
   RowBlur(const LossSetup &loss, int maps)
       : setup(loss), margin(ceil_div(kSsimRadius * loss.channels, kLanes) * kLanes),
         stride((ceil_div(int64_t(loss.width) * loss.channels, kLanes) + 1) * kLanes + 2 * margin),
-        storage(size_t(stride / kLanes * (maps + 3))) {
-    const auto bell = [](int x) { return std::exp(-x * x / (2 * kSsimSigma * kSsimSigma)); };
-    double total = 0;
-    for (int x = -kSsimRadius; x <= kSsimRadius; ++x) total += bell(x);
-    for (int x = 0; x <= kSsimRadius; ++x) weights[x] = float(bell(x) / total);
-  }
+        storage(size_t(stride / kLanes * (maps + 3))) {}
 
   float *map(int index) { return zeros() + (3 + index) * stride + margin; }
 
@@ -123,10 +116,10 @@ void backward_row(const LossSetup &setup, int64_t row, RowBlur &blur, float scal
   });
 }
 
-template <class Body> void for_each_row(const LossSetup &setup, int maps, Body body) {
+template <class Body> void for_each_row(const LossSetup &setup, int maps, int threads, Body body) {
   const int64_t rows = setup.images * setup.height;
   for_each_task(
-      setup.threads, ceil_div(rows, kRowsPerTask), [&] { return RowBlur(setup, maps); },
+      threads, ceil_div(rows, kRowsPerTask), [&] { return RowBlur(setup, maps); },
       [&](int64_t task, RowBlur &blur) {
         for (int64_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask);
              ++row)
@@ -140,17 +133,17 @@ double value_count(const LossSetup &setup) {
 
 } // namespace
 
-double loss_forward(const LossSetup &setup) {
+double loss_forward(const LossSetup &setup, int threads) {
   std::vector<double> totals(size_t(setup.images * setup.height));
-  for_each_row(setup, 4, [&](int64_t row, RowBlur &blur) {
+  for_each_row(setup, 4, threads, [&](int64_t row, RowBlur &blur) {
     totals[size_t(row)] = forward_row(setup, row, blur);
   });
   return std::accumulate(totals.begin(), totals.end(), 0.0) / value_count(setup);
 }
 
-void loss_backward(const LossSetup &setup, float v_loss, float *v_render) {
+void loss_backward(const LossSetup &setup, float v_loss, float *v_render, int threads) {
   const float scale = float(v_loss / value_count(setup));
-  for_each_row(setup, 3, [&](int64_t row, RowBlur &blur) {
+  for_each_row(setup, 3, threads, [&](int64_t row, RowBlur &blur) {
     backward_row(setup, row, blur, scale, v_render + row * setup.width * setup.channels);
   });
 }

@@ -53,22 +53,8 @@ LS_INLINE void for_each_rows(int64_t begin, int64_t end, Wanted wanted, Body bod
 }
 
 Camera<Doubles> make_camera(const ProjectSetup &setup) {
-  Camera<Doubles> camera;
-  for (int i = 0; i < 3; ++i) {
-    for (int j = 0; j < 3; ++j)
-      camera.pose.rotation[i][j] = spread<Doubles>(double(setup.viewmat[4 * i + j]));
-    camera.pose.translation[i] = spread<Doubles>(double(setup.viewmat[4 * i + 3]));
-  }
-  for (int i = 0; i < 2; ++i) {
-    const double size = i == 0 ? setup.viewport.width : setup.viewport.height;
-    const double focal = setup.intrinsics[4 * i], principal = setup.intrinsics[3 * i + 2];
-    camera.focal[i] = spread<Doubles>(focal);
-    camera.principal[i] = spread<Doubles>(principal);
-    camera.min_slope[i] = spread<Doubles>((-kFrustumMargin * size - principal) / focal);
-    camera.max_slope[i] = spread<Doubles>(((1 + kFrustumMargin) * size - principal) / focal);
-  }
-  camera.blur = spread<Doubles>(setup.blur);
-  return camera;
+  return pinhole<Doubles, double>(setup.viewmat, setup.intrinsics, setup.viewport.width,
+                                  setup.viewport.height, setup.blur);
 }
 
 LS_INLINE Ellipsoid<Doubles> gather_ellipsoids(const GaussianArrays<const float> &g,
@@ -144,8 +130,7 @@ void forward_chunk(const ProjectSetup &setup, const GaussianArrays<const float> 
     const Projection<Doubles> projection(camera, gather_ellipsoids(g, rows));
     const Splat<Doubles> &s = projection.splat;
     const Doubles spread_x = root(projection.variance_x);
-    const Doubles sharpness =
-        (1 + s.shear * s.shear) / (s.sigma_x * s.sigma_x) + 1 / projection.variance_y;
+    const Doubles sharpness = projection.inverse_width_squared();
     Doubles opacity = rows.gather(g.opacities, 1, 0);
     if (setup.antialiased) opacity *= s.compensation;
 
@@ -282,11 +267,11 @@ CameraGradient backward_chunk(const ProjectSetup &setup, const GaussianArrays<co
 } // namespace
 
 void project_forward(const ProjectSetup &setup, const GaussianArrays<const float> &gaussians,
-                     const SplatArrays<float> &splats, int32_t *radii, bool *bad) {
+                     const SplatArrays<float> &splats, int32_t *radii, bool *bad, int threads) {
   constexpr decltype(&forward_chunk<0>) by_degree[] = {
       forward_chunk<-1>, forward_chunk<0>, forward_chunk<1>, forward_chunk<2>, forward_chunk<3>};
   const auto chunk = by_degree[setup.sh_degree + 1];
-  for_each_chunk(setup.threads, setup.count, kChunk, [&](int64_t begin, int64_t end) {
+  for_each_chunk(threads, setup.count, kChunk, [&](int64_t begin, int64_t end) {
     chunk(setup, gaussians, splats, radii, bad, begin, end);
   });
 }
@@ -294,13 +279,14 @@ void project_forward(const ProjectSetup &setup, const GaussianArrays<const float
 void project_backward(const ProjectSetup &setup, const GaussianArrays<const float> &gaussians,
                       const int32_t *radii, const float *colors,
                       const SplatArrays<const float> &v_splats,
-                      const GaussianArrays<float> &v_gaussians, float *v_viewmat, float *v_eye) {
+                      const GaussianArrays<float> &v_gaussians, float *v_viewmat, float *v_eye,
+                      int threads) {
   constexpr decltype(&backward_chunk<0>) by_degree[] = {backward_chunk<-1>, backward_chunk<0>,
                                                         backward_chunk<1>, backward_chunk<2>,
                                                         backward_chunk<3>};
   const auto chunk = by_degree[setup.sh_degree + 1];
   std::vector<CameraGradient> parts(size_t(ceil_div(setup.count, kChunk)));
-  for_each_chunk(setup.threads, setup.count, kChunk, [&](int64_t begin, int64_t end) {
+  for_each_chunk(threads, setup.count, kChunk, [&](int64_t begin, int64_t end) {
     parts[size_t(begin / kChunk)] =
         chunk(setup, gaussians, radii, colors, v_splats, v_gaussians, begin, end);
   });

@@ -21,6 +21,27 @@ template <class T> struct Camera {
   T blur;                       // added to the 2D covariance's diagonal
 };
 
+// From a world-to-camera matrix [4, 4] and intrinsics [3, 3]. `Scalar` is one lane of T.
+template <class T, class Scalar = T>
+LS_INLINE Camera<T> pinhole(const float *viewmat, const float *intrinsics, int width, int height,
+                            double blur) {
+  Camera<T> camera;
+  for (int i = 0; i < 3; ++i) {
+    for (int j = 0; j < 3; ++j) camera.pose.rotation[i][j] = T{} + Scalar(viewmat[4 * i + j]);
+    camera.pose.translation[i] = T{} + Scalar(viewmat[4 * i + 3]);
+  }
+  for (int i = 0; i < 2; ++i) {
+    const Scalar size = Scalar(i == 0 ? width : height);
+    const Scalar focal = intrinsics[4 * i], principal = intrinsics[3 * i + 2];
+    camera.focal[i] = T{} + focal;
+    camera.principal[i] = T{} + principal;
+    camera.min_slope[i] = T{} + (Scalar(-kFrustumMargin) * size - principal) / focal;
+    camera.max_slope[i] = T{} + (Scalar(1 + kFrustumMargin) * size - principal) / focal;
+  }
+  camera.blur = T{} + Scalar(blur);
+  return camera;
+}
+
 template <class T> struct Ellipsoid {
   T mean[3], quat[4], scale[3];
 };
@@ -95,6 +116,11 @@ template <class T> struct Projection {
     splat.shear = dot3(axes[0], axes[1]) * inv_variance_y;
     splat.sigma_y = root(variance_y);
     splat.compensation = root(sharp_det / det);
+  }
+
+  // At least 1 / sigma^2 across the splat's thinnest direction.
+  LS_INLINE T inverse_width_squared() const {
+    return (1 + splat.shear * splat.shear) / (splat.sigma_x * splat.sigma_x) + inv_variance_y;
   }
 
   // Only for a Gaussian that was drawn. Sets `v_g`, and adds to `v_pose`.

@@ -8,6 +8,18 @@ namespace lightsplat {
 constexpr int kSsimRadius = 5;
 constexpr double kSsimSigma = 1.5;
 
+// One dimension of the separable window.
+struct SsimWindow {
+  float weights[kSsimRadius + 1]; // by distance from the centre
+
+  SsimWindow() {
+    const auto bell = [](int x) { return std::exp(-x * x / (2 * kSsimSigma * kSsimSigma)); };
+    double total = 0;
+    for (int x = -kSsimRadius; x <= kSsimRadius; ++x) total += bell(x);
+    for (int x = 0; x <= kSsimRadius; ++x) weights[x] = float(bell(x) / total);
+  }
+};
+
 template <class T> struct Ssim {
   T value;
   T d_mean, d_squares, d_product; // derivatives by the means of x, x^2 + y^2 and xy

@@ -13,7 +13,8 @@
 
 namespace lightsplat {
 
-using Array = nanobind::ndarray<nanobind::device::cpu>;
+// The build says where this module's arrays live.
+using Array = nanobind::ndarray<nanobind::device::LS_ARRAY_DEVICE>;
 using MaybeArray = std::optional<Array>;
 
 inline void require(bool holds, const char *name, const char *problem) {

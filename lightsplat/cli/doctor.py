@@ -9,8 +9,10 @@ from importlib import metadata
 import torch
 
 from lightsplat import _native
+from lightsplat._native import cuda
 from lightsplat.errors import LightsplatError
 from lightsplat.rendering import BACKENDS, rasterization
+from lightsplat.rendering.backends import usable_devices
 
 _PACKAGES = "lightsplat torch lightning gsplat torchmetrics hydra-core omegaconf pycolmap wandb"
 
@@ -27,29 +29,35 @@ def main(arguments: Sequence[str]) -> None:
     try:
         available = ", ".join(_native.instruction_sets())
         _row("instructions", f"{_native.instruction_set()} (available: {available})")
+        _row("CUDA kernels", cuda.build())
+        if not cuda.build().startswith("not") and cuda.problem():
+            _row("", f"They cannot run: {cuda.problem()}")
     except LightsplatError as error:
         _row("instructions", str(error))
     pool = "torch's OpenMP pool" if _native.openmp_entry() else "their own pool"
     _row("threads", f"{_native.threads()}, in {pool}")
-    cuda = torch.cuda.is_available()
-    _row("CUDA", torch.cuda.get_device_name() if cuda else "no device")
+    _row("CUDA", torch.cuda.get_device_name() if torch.cuda.is_available() else "no device")
     print()
 
-    failed = False
-    for name, backend in BACKENDS.items():
-        device = backend.devices[0]
-        if device == "cuda" and not cuda:
+    passed = True
+    for name in BACKENDS:
+        devices = usable_devices(name)
+        if not devices:
             _row(name, "not usable: it needs a CUDA device")
-            continue
-        try:
-            error_size = self_test(name, device)
-            passed, detail = error_size < 1e-3, f"self-test error {error_size:.0e}"
-        except Exception as error:  # whatever went wrong is this command's answer
-            passed, detail = False, str(error)
-        _row(name, f"{'ok' if passed else 'FAILED'} on {device} ({detail})")
-        failed |= not passed
-    if failed:
+        for device in devices:
+            passed &= _report_self_test(name, device)
+    if not passed:
         raise SystemExit(1)
+
+
+def _report_self_test(backend: str, device: str) -> bool:
+    try:
+        error_size = self_test(backend, device)
+        passed, detail = error_size < 1e-3, f"self-test error {error_size:.0e}"
+    except Exception as error:  # whatever went wrong is this command's answer
+        passed, detail = False, str(error)
+    _row(backend, f"{'ok' if passed else 'FAILED'} on {device} ({detail})")
+    return passed
 
 
 def _row(label: str, value: str) -> None:

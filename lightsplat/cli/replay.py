@@ -5,13 +5,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from lightsplat._bundles import load_bundle, save_bundle
 from lightsplat.errors import InputError, UnsupportedError
 from lightsplat.gaussians.faults import what_is_odd
 from lightsplat.health.incidents import Incident
-from lightsplat.rendering import BACKENDS
+from lightsplat.rendering.backends import BACKENDS, usable_devices
 from lightsplat.rendering.recording import Render
 from lightsplat.rendering.replay import check_render, count_gaussians, replay, shrink, with_rows
 
@@ -33,7 +31,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--out", type=Path, help="save the shrunken render as a bundle")
     options = parser.parse_args(arguments)
 
-    usable = [n for n, b in BACKENDS.items() if "cpu" in b.devices or torch.cuda.is_available()]
+    usable = list(filter(usable_devices, BACKENDS))
     for name in set(options.backend or ()) - set(usable):
         raise UnsupportedError(f"The {name} backend needs a CUDA device. Choose from {usable}.")
     if options.out is not None and options.out.exists():

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightsplat._native import cuda, dense
+
 
 class ScreenGradients:
     """A running mean over the views in which each Gaussian was drawn."""
@@ -70,7 +72,10 @@ class ScreenGradients:
         self.absolute, self.image_size = absolute, int(max(map(max, sizes)))
 
         # In units of half the image, for the loss of one view.
-        gradients = gradients.float() * (info["n_cameras"] / 2 / loss_scale)
+        factor = info["n_cameras"] / 2 / loss_scale
+        if cuda.serves(gradients) and info.get("gaussian_ids") is None:
+            return _measure_in_one_pass(gradients, info["radii"], sizes[0], factor)
+        gradients = gradients.float() * factor
         parts = gradients.split(info["image_counts"]) if len(sizes) > 1 else [gradients]
         lengths = torch.cat(
             [
@@ -99,3 +104,18 @@ class ScreenGradients:
         if keep and held is not None and held.shape[1] == len(self.rows["sum"]):
             self.rows["sum"] += held[0]
             self.rows["views"] += held[1]
+
+
+def _measure_in_one_pass(
+    gradients: Tensor,  # [..., N, 2]
+    radii: Tensor,  # [..., N, 2]
+    size: tuple[int, int],
+    factor: float | Tensor,
+) -> tuple[Tensor, Tensor]:
+    device, count = gradients.device, gradients.shape[-2]
+    number, scale = (1.0, factor.float()) if isinstance(factor, Tensor) else (factor, None)
+    totals, left_out = cuda.empty(device, 2, count), cuda.empty(device, dtype=torch.int64)
+    arrays = [dense(values.flatten(0, -3)) for values in (gradients, radii.int())]
+    units = [number * side for side in size]
+    cuda.call("screen_statistics", device, *arrays, *units, scale, totals, left_out)
+    return totals, left_out

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightsplat import _native
+from lightsplat._native import cuda
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -45,18 +46,22 @@ def measurable(values: Tensor) -> Tensor:
 def norms(tensors: Sequence[Tensor]) -> list[Tensor | float]:
     """Each tensor's Euclidean norm, without waiting for its device. Give the result to `read`."""
     values = [local(tensor) for tensor in tensors]
-    groups: dict[tuple[torch.device, torch.dtype] | None, list[int]] = defaultdict(list)
+    groups: dict[tuple[torch.device, torch.dtype, bool], list[int]] = defaultdict(list)
     result: list[Tensor | float] = [0.0] * len(values)
     for index, tensor in enumerate(values):
         if tensor.numel():
-            native = _native.serves(tensor) and tensor.is_contiguous() and _native.available()
-            groups[None if native else (tensor.device, tensor.dtype)].append(index)
-    for key, indices in groups.items():
+            groups[tensor.device, tensor.dtype, tensor.is_contiguous()].append(index)
+    for (device, _, contiguous), indices in groups.items():
         group = [values[index] for index in indices]
-        if key is None:
+        found: Sequence[Tensor | float]
+        if contiguous and cuda.serves(group[0]):
+            squares = cuda.empty(device, len(group), dtype=torch.float64)
+            cuda.call("squared_norms", device, group, squares)
+            found = squares.sqrt().unbind()
+        elif contiguous and _native.serves(group[0]) and _native.available():
             found = _native.core().norms(group, _native.threads())
         else:
-            found = torch._foreach_norm(group, 2, dtype=widest_float(key[0]))
+            found = torch._foreach_norm(group, 2, dtype=widest_float(device))
         for index, norm in zip(indices, found, strict=True):
             result[index] = norm
     return result

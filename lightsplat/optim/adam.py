@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
 from lightsplat import _native
+from lightsplat._native import cuda
 from lightsplat.errors import InputError, UnsupportedError, require_number
 
 
 class FusedAdam(torch.optim.Optimizer):
     """`torch.optim.Adam`'s update and state, without weight decay.
 
-    Dense float32 tensors on the CPU use the native kernel, and all others use torch's.
+    Dense float32 tensors use the native kernel on the CPU, and on CUDA if the renderer does. All
+    others use torch's.
     """
 
     def __init__(
@@ -52,12 +54,15 @@ class FusedAdam(torch.optim.Optimizer):
         moments = state["exp_avg"], state["exp_avg_sq"]
         lr, (beta1, beta2), eps = float(group["lr"]), group["betas"], group["eps"]
 
-        if _native.serves(param) and all(t.is_contiguous() for t in (param, *moments)):
-            step = state["step"].add_(1).item()
-            _native.core().adam_update(
-                *(param.detach(), _native.dense(grad), *moments),
-                *(lr, beta1, beta2, eps, step, _native.threads()),
-            )
+        on_cuda = cuda.serves(param, *moments)
+        if (on_cuda or _native.serves(param)) and all(t.is_contiguous() for t in (param, *moments)):
+            state["step"] = state["step"].cpu()  # where reading it waits for nothing
+            arrays = (param.detach(), _native.dense(grad), *moments)
+            numbers = (lr, beta1, beta2, eps, state["step"].add_(1).item())
+            if on_cuda:
+                cuda.call("adam_update", param.device, *arrays, *numbers)
+            else:
+                _native.core().adam_update(*arrays, *numbers, _native.threads())
             # Autograd must learn of the write, to catch a stale graph as it does for torch's ops.
             torch.autograd.graph.increment_version(param)
             return

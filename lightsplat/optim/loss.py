@@ -1,4 +1,4 @@
-"""The 3DGS loss, L1 blended with SSIM: one native kernel on the CPU, and plain torch elsewhere."""
+"""The 3DGS loss, L1 blended with SSIM: as native kernels where they serve, or in torch."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import conv2d
 
 from lightsplat import _native
+from lightsplat._native import cuda, dense
 from lightsplat.errors import InputError, require_number
 
 
@@ -30,8 +31,10 @@ def photometric_loss(
         raise InputError(f"`target` is {target.dtype}. Convert it to floats in [0, 1].")
     dtype = torch.promote_types(render.dtype, torch.float32)
     render, target = render.to(dtype), target.to(dtype)
+    if cuda.serves(render, target) and not target.requires_grad:
+        return _CudaLoss.apply(render, target, float(ssim_weight))
     if _native.serves(render, target) and not target.requires_grad:
-        return _NativeLoss.apply(render, target, float(ssim_weight))
+        return _CpuLoss.apply(render, target, float(ssim_weight))
     with torch.autocast(render.device.type, enabled=False):
         l1 = (render - target).abs().mean()
         return (1 - ssim_weight) * l1 + ssim_weight * (1 - _ssim(render, target))
@@ -51,12 +54,12 @@ def _ssim(x: Tensor, y: Tensor) -> Tensor:
     return (luminance * structure).mean()
 
 
-class _NativeLoss(torch.autograd.Function):
+class _CpuLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, render: Tensor, target: Tensor, ssim_weight: float) -> Tensor:
         partials = _native.empty(3 * render.numel())
         loss = _native.core().loss_forward(
-            _native.dense(render), _native.dense(target), partials, ssim_weight, _native.threads()
+            dense(render), dense(target), partials, ssim_weight, _native.threads()
         )
         ctx.ssim_weight = ssim_weight
         ctx.save_for_backward(render, target, partials)
@@ -65,9 +68,28 @@ class _NativeLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, v_loss: Tensor) -> tuple[Tensor, None, None]:
-        render, target, partials = map(_native.dense, ctx.saved_tensors)
+        render, target, partials = map(dense, ctx.saved_tensors)
         v_render = _native.empty(*render.shape)
         _native.core().loss_backward(
             render, target, partials, ctx.ssim_weight, v_loss.item(), v_render, _native.threads()
         )
+        return v_render, None, None
+
+
+class _CudaLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, render: Tensor, target: Tensor, ssim_weight: float) -> Tensor:
+        device, ctx.ssim_weight = render.device, ssim_weight
+        arrays = (dense(render), dense(target), cuda.empty(device, 3 * render.numel()))
+        loss = cuda.empty(device, dtype=torch.float64)
+        cuda.call("loss_forward", device, *arrays, ssim_weight, loss)
+        ctx.save_for_backward(render, target, arrays[2])
+        return loss.float()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, v_loss: Tensor) -> tuple[Tensor, None, None]:
+        arrays, device = tuple(map(dense, ctx.saved_tensors)), v_loss.device
+        v_render = cuda.empty(device, *arrays[0].shape)
+        cuda.call("loss_backward", device, *arrays, ctx.ssim_weight, dense(v_loss), v_render)
         return v_render, None, None

@@ -1,9 +1,15 @@
 """From stored parameters to what the renderer takes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Raw(NamedTuple):
+    """Log-scales or opacity logits for `rasterization`, which may fuse their activation."""
+
+    values: Tensor
 
 
 def activate(log_scales: Tensor, opacity_logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightsplat.errors import InputError, UnsupportedError
+from lightsplat.rendering.activation import Raw
 
 # gsplat's options that some or all backends lack, each with the value that asks for nothing.
 NEUTRAL_OPTIONS: dict[str, object] = {
@@ -43,7 +44,10 @@ def refuse_options(backend: str, supported: Sequence[str], given: Mapping[str, A
 def full_precision(name: str, value: object) -> Tensor:
     """The argument as a float32 or float64 tensor. What autocast has narrowed is widened again."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
-        raise InputError(f"`{name}` must be a dense tensor, but it is a {type(value).__name__}.")
+        hint = " Give `scales` and `opacities` both as Raw, or neither." * isinstance(value, Raw)
+        raise InputError(
+            f"`{name}` must be a dense tensor, but it is a {type(value).__name__}.{hint}"
+        )
     if value.dtype in (torch.float32, torch.float64):
         return value
     if value.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(

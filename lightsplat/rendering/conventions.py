@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightsplat._memory import total_memory
 from lightsplat.errors import UnsupportedError
 
 # gsplat 1.5.3's conventions.
@@ -38,6 +39,18 @@ def check_intersections(count: int, width: int, height: int) -> None:
             f"{MAX_INTERSECTIONS:,}. Too many Gaussians cover much of the image: their scales may "
             "have diverged, or may be log-scales or in other units. Prune or shrink the largest, "
             "or render a smaller image."
+        )
+
+
+def check_list_memory(
+    needed: int, intersections: int, width: int, height: int, device: torch.device
+) -> None:
+    if needed > (memory := total_memory(device)) // 2:
+        raise UnsupportedError(
+            f"The splats make {intersections:,} tile intersections at {width}x{height}, which need "
+            f"{needed / 2**30:.1f} GiB; the limit is half of this device's {memory / 2**30:.1f} "
+            "GiB. Prune or shrink the largest Gaussians, or render a smaller image or fewer "
+            "channels."
         )
 
 

@@ -27,7 +27,7 @@ def load_gsplat() -> Any:
     try:
         import gsplat
         from gsplat.cuda._backend import _C as kernels
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise UnsupportedError(
             f"gsplat's CUDA kernels did not load ({error}). Install gsplat 1.5.3 and a CUDA "
             "toolkit that matches torch's, or render on the CPU."

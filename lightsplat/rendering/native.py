@@ -1,21 +1,16 @@
-"""The compiled backend: autograd around csrc/, on buffers that torch allocates."""
+"""The compiled backend: autograd around either half of csrc/, on buffers that torch allocates."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lightsplat import _native
-from lightsplat._memory import total_memory
-from lightsplat._native import dense, empty
-from lightsplat.errors import UnsupportedError
-from lightsplat.rendering.conventions import check_intersections
-from lightsplat.rendering.stages import AbsgradSink, Camera, Gaussians, Settings, Splats
-
-# Rows whose gradients stay in the cache until they are added to those of the other cameras.
-_BLOCK = 1 << 14
+from lightsplat._native import cuda, dense
+from lightsplat.rendering import native_cpu, native_cuda
+from lightsplat.rendering.stages import AbsgradSink, Camera, Gaussians, Projected, Settings, Splats
 
 
 def project(gaussians: Gaussians, camera: Camera, settings: Settings) -> tuple[Splats, Tensor]:
@@ -30,36 +25,35 @@ def project_all(
     return [(Splats(*each[:6]), each[6]) for each in _in_groups(outputs, 7)]
 
 
-def _in_groups(values: Sequence[Any], size: int) -> list[tuple[Any, ...]]:
-    return [tuple(values[at : at + size]) for at in range(0, len(values), size)]
-
-
 def blend(
     splats: Splats, backgrounds: Tensor | None, settings: Settings, absgrad: AbsgradSink | None
 ) -> tuple[Tensor, Tensor]:
     return _Blend.apply(settings, absgrad, backgrounds, *splats)
 
 
+def _half_for(tensor: Tensor) -> tuple[Any, Any]:
+    """The kernels for the tensor's device, and what allocates their buffers."""
+    half: Any = native_cuda if cuda.takes(tensor) else native_cpu
+    return half, partial(half.empty, tensor.device)
+
+
+def _in_groups(values: Sequence[Any], size: int) -> list[tuple[Any, ...]]:
+    return [tuple(values[at : at + size]) for at in range(0, len(values), size)]
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, each: Sequence[Settings], *inputs: Any) -> tuple[Tensor, ...]:
         arrays = tuple(map(dense, inputs))
-        gaussians, count = arrays[:6], len(arrays[0])
-        ctx.settings = [
-            (
-                *(s.width, s.height, s.near_plane, s.far_plane, s.radius_clip, s.eps2d),
-                *(s.antialiased, -1 if s.sh_degree is None else s.sh_degree),
-            )
-            for s in each
-        ]
+        gaussians, count, (half, empty) = arrays[:6], len(arrays[0]), _half_for(arrays[0])
+        ctx.raw, ctx.settings = each[0].raw, list(map(_for_kernels, each))
         outputs: list[Tensor] = []
         for camera, settings in zip(_in_groups(arrays[6:], 3), ctx.settings, strict=True):
             colors = empty(count, 0 if each[0].sh_degree is None else 3)
             splats = (empty(count, 2), empty(count), empty(count, 3), empty(count), colors)
             radii, bad = empty(count, 2, dtype=torch.int32), empty(count, dtype=torch.bool)
-            _native.core().project_forward(
-                gaussians, camera, settings, splats, radii, bad, _native.threads()
-            )
+            view = Projected(camera, settings, ctx.raw, radii, colors)
+            half.project_forward(gaussians, view, splats, bad)
             outputs += [radii, *splats, bad]
         ctx.save_for_backward(*inputs, *outputs[0::7], *outputs[5::7])
         ctx.mark_non_differentiable(*outputs[0::7], *outputs[6::7])
@@ -68,75 +62,21 @@ class _Project(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *v_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        saved, views = tuple(map(dense, ctx.saved_tensors)), len(ctx.settings)
-        gaussians, cameras = saved[:6], _in_groups(saved[6 : -2 * views], 3)
-        radii, colors = _in_groups(saved[-2 * views :], views)
+        saved, count = tuple(map(dense, ctx.saved_tensors)), len(ctx.settings)
+        gaussians, cameras = saved[:6], _in_groups(saved[6 : -2 * count], 3)
+        radii, colors = _in_groups(saved[-2 * count :], count)
+        views = list(map(Projected, cameras, ctx.settings, [ctx.raw] * count, radii, colors))
         v_splats = [tuple(map(dense, group[1:-1])) for group in _in_groups(v_outputs, 7)]
-        v_cameras = [(empty(4, 4).zero_(), None, empty(3).zero_()) for _ in cameras]
-
-        def backward_rows(view: int, rows: slice, out: tuple[Any, ...]) -> None:
-            v_viewmat, v_eye = empty(4, 4), empty(3)
-            _native.core().project_backward(
-                *(_rows(gaussians, rows), cameras[view], ctx.settings[view]),
-                *(radii[view][rows], colors[view][rows], _rows(v_splats[view], rows)),
-                *(out, v_viewmat, v_eye, _native.threads()),
-            )
-            v_cameras[view][0].add_(v_viewmat)
-            v_cameras[view][2].add_(v_eye)
-
-        count, v_gaussians = len(gaussians[0]), _like(gaussians)
-        size = _BLOCK if views > 1 else max(count, 1)
-        scratch = _like(_rows(gaussians, slice(size))) if views > 1 else ()
-        for start in range(0, count, size):
-            rows = slice(start, start + size)
-            totals = _rows(v_gaussians, rows)
-            backward_rows(0, rows, totals)
-            for view in range(1, views):
-                backward_rows(view, rows, parts := _rows(scratch, slice(len(totals[0]))))
-                for total, part in zip(totals, parts, strict=True):
-                    if total is not None:
-                        total += part
-        return (None, *v_gaussians, *(part for v_camera in v_cameras for part in v_camera))
+        half, empty = _half_for(gaussians[0])
+        v_gaussians = tuple(None if field is None else empty(*field.shape) for field in gaussians)
+        trained = any(ctx.needs_input_grad[7:])
+        v_cameras = half.project_backward(gaussians, views, v_splats, v_gaussians, trained)
+        return (None, *v_gaussians, *(v for pose, eye in v_cameras for v in (pose, None, eye)))
 
 
-def _rows(fields: Sequence[Any], rows: slice) -> tuple[Any, ...]:
-    return tuple(None if field is None else field[rows] for field in fields)
-
-
-def _like(fields: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(None if field is None else empty(*field.shape) for field in fields)
-
-
-def _bin_buffers(core: Any, views: list[Splats], size: tuple[int, int]) -> list[tuple[Tensor, ...]]:
-    """Room for each image's tile lists, allocated only once all the totals have been checked."""
-    count, channels = views[0].colors.shape
-    stamps = [empty(count, core.STAMP_BYTES, dtype=torch.uint8) for _ in views]
-    totals = [
-        core.make_stamps(*size, tuple(view[1:]), view.radii, out, _native.threads())
-        for view, out in zip(views, stamps, strict=True)
-    ]
-    entries, intersections = zip(*totals, strict=True)
-    check_intersections(sum(intersections), *size)
-
-    needed = sum(entries) * core.ENTRY_BYTES + max(entries) * 4 * core.slot_size(channels)
-    memory = total_memory(torch.device("cpu"))
-    if needed > memory // 2:
-        raise UnsupportedError(
-            f"The splats make {sum(intersections):,} tile intersections at {size[0]}x{size[1]}, "
-            f"which need {needed / 2**30:.1f} GiB; the limit is half of this machine's "
-            f"{memory / 2**30:.1f} GiB. Prune or shrink the largest Gaussians, or render a smaller "
-            "image or fewer channels."
-        )
-    tiles = -(-size[0] // core.TILE_SIZE) * -(-size[1] // core.TILE_SIZE)
-    return [
-        (
-            image_stamps,
-            empty(tiles + 1, dtype=torch.int64),
-            empty(image_entries, core.ENTRY_BYTES, dtype=torch.uint8),
-            empty(tiles, core.TILE_END_BYTES, dtype=torch.uint8),
-        )
-        for image_stamps, image_entries in zip(stamps, entries, strict=True)
-    ]
+def _for_kernels(s: Settings) -> tuple[Any, ...]:
+    planes, degree = (s.near_plane, s.far_plane), -1 if s.sh_degree is None else s.sh_degree
+    return (s.width, s.height, *planes, s.radius_clip, s.eps2d, s.antialiased, degree)
 
 
 def _each_image(fields: Any) -> list[Splats]:
@@ -156,16 +96,14 @@ class _Blend(torch.autograd.Function):
         backgrounds: Tensor | None,
         *splats: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        ctx.core, ctx.size, ctx.absgrad = _native.core(), (settings.width, settings.height), absgrad
-        views = _each_image(splats)
-        bins = _bin_buffers(ctx.core, views, ctx.size)
+        ctx.size, ctx.absgrad = (settings.width, settings.height), absgrad
+        views, (half, empty) = _each_image(splats), _half_for(splats[1])
+        bins = half.bin_splats(views, ctx.size)
         shape = (len(views), settings.height, settings.width)
         images, alphas = empty(*shape, views[0].colors.shape[-1]), empty(*shape, 1)
         for i, view in enumerate(views):
-            ctx.core.blend_forward(
-                *(*ctx.size, bins[i], view.colors, _row(backgrounds, i)),
-                *(images[i], alphas[i], _native.threads()),
-            )
+            setup = (*ctx.size, bins[i], view.colors, _row(backgrounds, i))
+            half.blend_forward(setup, images[i], alphas[i])
         ctx.set_materialize_grads(False)
         ctx.image_shape = images.shape
         # Saved this way, the lists are freed by the backward pass and not with the graph.
@@ -179,20 +117,20 @@ class _Blend(torch.autograd.Function):
         ctx: Any, v_images: Tensor | None, v_alphas: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         backgrounds, alphas, *saved = ctx.saved_tensors
-        splats, buffers = Splats(*saved[:6]), saved[6:]
+        splats, bins = Splats(*saved[:6]), _in_groups(saved[6:], 4)
+        half, empty = _half_for(splats.means2d)
         if v_images is None:
             v_images = empty(*ctx.image_shape).zero_()
         v_means, v_footprints = empty(*splats.means2d.shape), empty(*splats.footprints.shape)
         v_opacities, v_colors = empty(*splats.opacities.shape), empty(*splats.colors.shape)
         magnitudes = empty(*v_means.shape) if ctx.absgrad else None
         for i, view in enumerate(_each_image(splats)):
-            bins = tuple(buffers[4 * i : 4 * i + 4])
-            slots = empty(len(bins[2]), ctx.core.slot_size(v_colors.shape[-1]))
-            ctx.core.blend_backward(
-                *(*ctx.size, bins, view.colors, _row(backgrounds, i), tuple(view[1:])),
-                *(_row(v_images, i), _row(v_alphas, i), slots),
+            half.blend_backward(
+                (*ctx.size, bins[i], view.colors, _row(backgrounds, i)),
+                view,
+                (_row(v_images, i), _row(v_alphas, i)),
                 (v_means[i], None, v_footprints[i], v_opacities[i], v_colors[i]),
-                *(_row(magnitudes, i), _native.threads()),
+                _row(magnitudes, i),
             )
         if ctx.absgrad:
             ctx.absgrad(magnitudes)

@@ -7,9 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightsplat._native import cuda
 from lightsplat.errors import InputError, UnsupportedError, require_choice, require_number
 from lightsplat.rendering import conventions as rules
 from lightsplat.rendering import recording
+from lightsplat.rendering.activation import Raw, activate
 from lightsplat.rendering.arguments import (
     NEUTRAL_OPTIONS,
     color_parts,
@@ -25,8 +27,8 @@ from lightsplat.rendering.stages import Settings
 def rasterization(
     means: Tensor,  # [..., N, 3]
     quats: Tensor,  # [..., N, 4]
-    scales: Tensor,  # [..., N, 3]
-    opacities: Tensor,  # [..., N]
+    scales: Tensor | Raw,  # [..., N, 3]
+    opacities: Tensor | Raw,  # [..., N]
     colors: Tensor | Sequence[Tensor],  # [..., (C,) N, D], or SH [..., (C,) N, K, 3]
     viewmats: Tensor,  # [..., C, 4, 4]
     Ks: Tensor,  # [..., C, 3, 3]
@@ -64,8 +66,9 @@ def rasterization(
 
     It also runs on the CPU, and culls what it cannot draw: such a row gets a zero gradient, and
     leaves all other results as if it were absent. SH coefficients may come as a pair
-    `(sh0, shN)`, which saves joining them. An option that the backend lacks is refused. With
-    `distributed`, each rank gives its own slice of the Gaussians and its own cameras.
+    `(sh0, shN)`, which saves joining them, and scales and opacities may both come as `Raw`. An
+    option that the backend lacks is refused. With `distributed`, each rank gives its own slice of
+    the Gaussians and its own cameras.
 
     Returns:
         Colours [..., C, height, width, X], alphas [..., C, height, width, 1], and `info`. Beside
@@ -73,10 +76,19 @@ def rasterization(
         was culled as bad, and `n_bad_rows`.
     """
     arguments = dict(locals())
-    follow_outputs = recording.announce(arguments)
     options = {name: value for name, value in arguments.items() if name in NEUTRAL_OPTIONS}
     means = full_precision("means", means)
     backend = choose_backend(backend, means.device, means.dtype)
+    on_cuda_kernels = backend == "native" and cuda.takes(means)
+    if backend != "reference" and cuda.takes(means):
+        cuda.follow_renderer(on_cuda_kernels)
+    raw = False
+    if isinstance(scales, Raw) and isinstance(opacities, Raw):
+        scales = full_precision("scales", scales.values)
+        opacities = full_precision("opacities", opacities.values)
+        if not (raw := on_cuda_kernels and not recording.is_heard()):
+            scales, opacities = activate(scales, opacities)
+    follow_outputs = recording.announce(arguments | {"scales": scales, "opacities": opacities})
     refuse_options(backend, (*BACKENDS[backend].options, "distributed"), options)
 
     for name, size in (("width", width), ("height", height)):
@@ -104,6 +116,7 @@ def rasterization(
         tile_size=int(tile_size),
         channel_chunk=int(channel_chunk),
         segmented=segmented,
+        raw=raw,
     )
 
     *batch, count, _ = matching("means", means, means, (*means.shape[:-2], "N", 3)).shape

@@ -23,6 +23,10 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
+def is_heard() -> bool:
+    return bool(_listeners)
+
+
 def announce(arguments: dict[str, Any]) -> Callable[[Tensor, Tensor], None] | None:
     """Returns what to give the colours and alphas to, if anyone is listening."""
     if not _listeners:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightsplat.errors import InputError, LightsplatError
 from lightsplat.rendering.arguments import NEUTRAL_OPTIONS
-from lightsplat.rendering.backends import BACKENDS
+from lightsplat.rendering.backends import BACKENDS, usable_devices
 from lightsplat.rendering.pipeline import rasterization
 from lightsplat.rendering.recording import Render
 
@@ -47,7 +47,7 @@ def count_gaussians(render: Render) -> int:
 def replay(render: Render, backend: str) -> Replay:
     """Forward and backward. A gradient that was non-finite when it arrived is taken as zero."""
     able = BACKENDS[backend]
-    device = "cuda" if "cuda" in able.devices and torch.cuda.is_available() else "cpu"
+    device = (usable_devices(backend) or ["cpu"])[-1]
     dtype = able.dtypes[-1]
     leaves: dict[str, Tensor] = {}
 

@@ -23,6 +23,7 @@ class Settings:
     tile_size: int
     channel_chunk: int
     segmented: bool
+    raw: bool = False  # scales are logarithms and opacities logits; only for native on CUDA
 
 
 class Gaussians(NamedTuple):
@@ -61,6 +62,16 @@ class Splats(NamedTuple):
     footprints: Tensor  # [..., 3], the 2D covariance in the form that this backend blends
     opacities: Tensor  # [...]
     colors: Tensor  # [..., D]; D is 0 after projecting without SH
+
+
+class Projected(NamedTuple):
+    """One camera's projection, as the native kernels take it."""
+
+    camera: tuple[Tensor, ...]
+    settings: tuple[object, ...]
+    raw: bool
+    radii: Tensor  # [N, 2]
+    colors: Tensor  # [N, 3 or 0]
 
 
 # Called during the backward pass with the summed magnitudes of means2d's gradient, [I, N, 2].

@@ -14,6 +14,7 @@ from support.scenes import assert_agrees, random_scene, relative_error, truth
 
 from lightsplat import rasterization
 from lightsplat.errors import InputError, UnsupportedError
+from lightsplat.rendering import Raw
 
 
 def test_the_signature_is_gsplats():
@@ -76,6 +77,15 @@ def test_auto_is_gsplat_on_cuda():
     scene = random_scene(5)
     moved = {k: v.cuda() for k, v in scene.items() if torch.is_tensor(v)}
     assert rasterization(**scene | moved)[2]["backend"] == "gsplat"
+
+
+def test_raw_parameters_are_activated(render):
+    scene = random_scene()
+    raw = {"scales": scene["scales"].log(), "opacities": scene["opacities"].logit()}
+    given = {name: Raw(values.to(render.device)) for name, values in raw.items()}
+    assert relative_error(render(scene | given).image, truth(scene).image) < 1e-4
+    with pytest.raises(InputError, match=r"^`scales`.*Raw"):
+        render(scene, scales=given["scales"])
 
 
 def test_autocast_does_not_reach_the_maths(render):

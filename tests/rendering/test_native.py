@@ -12,6 +12,7 @@ from support.scenes import random_scene, round_splats
 
 from lightsplat import _native
 from lightsplat.errors import InputError, UnsupportedError
+from lightsplat.rendering import conventions
 from lightsplat.rendering import native as stages
 from lightsplat.rendering.stages import Settings, Splats
 
@@ -76,10 +77,10 @@ def test_denormals_still_work_after_a_kernel(native):
     assert torch.tensor(1e-38) / 100 > 0
 
 
-def test_lists_that_would_not_fit_in_memory_are_refused(native, monkeypatch):
-    monkeypatch.setattr(stages, "total_memory", lambda device: 2**30)
-    with pytest.raises(UnsupportedError, match=r"half of this machine's 1.0 GiB"):
-        native(round_splats(3000, scale=1e4, size=(3840, 2160)))
+def test_lists_that_would_not_fit_in_memory_are_refused(kernels, monkeypatch):
+    monkeypatch.setattr(conventions, "total_memory", lambda device: 2**30)
+    with pytest.raises(UnsupportedError, match=r"half of this device's 1.0 GiB"):
+        kernels(round_splats(10_000, scale=1e4, size=(3840, 2160)))
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
@@ -110,11 +111,12 @@ anything = st.floats(width=32) | st.floats(-70, 70, width=32) | st.sampled_from(
     rows=st.lists(st.lists(anything, min_size=7, max_size=7), min_size=1, max_size=4),
     radius=st.sampled_from([1, 2**31 - 1, -5]),
 )
-def test_blending_stays_in_bounds_whatever_it_is_given(native, rows, radius):
+def test_blending_stays_in_bounds_whatever_it_is_given(kernels, rows, radius):
     """The sanitised build is the real judge of this. Colour is safe, so it must stay bounded."""
-    means2d, depths, footprints, opacities = torch.tensor(rows)[None].split([2, 1, 3, 1], -1)
-    radii = torch.full((1, len(rows), 2), radius, dtype=torch.int32)
-    colors = torch.ones(1, len(rows), 3, requires_grad=True)
+    with torch.device(kernels.device):
+        means2d, depths, footprints, opacities = torch.tensor(rows)[None].split([2, 1, 3, 1], -1)
+        radii = torch.full((1, len(rows), 2), radius, dtype=torch.int32)
+        colors = torch.ones(1, len(rows), 3, requires_grad=True)
     splats = Splats(radii, means2d, depths[..., 0], footprints, opacities[..., 0], colors)
     options = Settings(45, 37, 0.01, 1e10, 0, 0.3, False, None, 16, 32, False)
     image, alpha = stages.blend(splats, None, options, lambda magnitudes: None)

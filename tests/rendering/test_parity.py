@@ -31,7 +31,7 @@ def test_render_modes_with_backgrounds_and_several_cameras(render, mode):
 
 
 def test_several_cameras_add_up_their_gradients_over_blocks_of_rows(native, monkeypatch):
-    monkeypatch.setattr("lightsplat.rendering.native._BLOCK", 64)
+    monkeypatch.setattr("lightsplat.rendering.native_cpu._BLOCK", 64)
     scene = random_scene(views=3, sh_degree=3)
     assert_agrees(native(scene), truth(scene))
 

@@ -52,14 +52,13 @@ int main(int, char **argv) {
                              eye.data(),
                              {width, height, 0.01, 1e10, 0},
                              0.3,
-                             false,
-                             threads};
+                             false};
   const GaussianArrays<const float> gaussians{means.data(),     quats.data(), scales.data(),
                                               opacities.data(), sh.data(),    nullptr};
   Splats splats(n), v_splats(n);
   std::vector<int32_t> radii(2 * n);
   const auto bad = std::make_unique<bool[]>(n);
-  project_forward(project, gaussians, splats.as<float>(), radii.data(), bad.get());
+  project_forward(project, gaussians, splats.as<float>(), radii.data(), bad.get(), threads);
 
   const TileGrid grid{width, height};
   std::vector<Stamp> stamps(n);
@@ -76,10 +75,9 @@ int main(int, char **argv) {
   Buffer image(3 * pixels), alpha(pixels), partials(9 * pixels), v_image(3 * pixels);
   blend_forward(blend, image.data(), alpha.data());
 
-  const LossSetup loss{1,    height, width, 3, image.data(), target.data(), partials.data(),
-                       0.2f, threads};
-  write("out_loss", {float(loss_forward(loss))});
-  loss_backward(loss, 1, v_image.data());
+  const LossSetup loss{1, height, width, 3, image.data(), target.data(), partials.data(), 0.2f};
+  write("out_loss", {float(loss_forward(loss, threads))});
+  loss_backward(loss, 1, v_image.data(), threads);
 
   Buffer slots(count * slot_size(3)), absgrad(2 * n), v_viewmat(16), v_eye(3);
   blend_backward(blend, splats.as<const float>(), v_image.data(), nullptr, slots.data(),
@@ -88,7 +86,7 @@ int main(int, char **argv) {
   project_backward(
       project, gaussians, radii.data(), splats.colors.data(), v_splats.as<const float>(),
       {v_means.data(), v_quats.data(), v_scales.data(), v_opacities.data(), v_sh.data(), nullptr},
-      v_viewmat.data(), v_eye.data());
+      v_viewmat.data(), v_eye.data(), threads);
 
   Buffer first(3 * n), second(3 * n);
   adam_update(AdamStep(0.5, 0.9, 0.999, 1e-3, 1), int64_t(3 * n), v_means.data(), means.data(),

@@ -1,15 +1,12 @@
 """The kernels built again: under sanitizers, and for Arm."""
 
-import os
 import platform
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from support.builds import build, linux_only, needs, run, sanitised_pytest
 from support.scenes import ROOT, ROW_FIELDS, random_scene, relative_error
 
 from lightsplat import rasterization
@@ -18,41 +15,13 @@ from lightsplat.optim import photometric_loss
 pytestmark = pytest.mark.toolchain
 
 
-def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, (result.stdout + result.stderr)[-6000:]
-    return result.stdout
-
-
-def needs(*programs):
-    missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
-
-
 @needs("g++", "cmake", "ninja")
-@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
+@linux_only
 def test_the_native_tests_pass_under_asan_and_ubsan():
-    build = ROOT / "build" / "sanitized"
-    run(
-        *("cmake", "-S", ROOT, "-B", build, "-G", "Ninja", "-DCMAKE_CXX_COMPILER=g++"),
-        *(f"-DPython_EXECUTABLE={sys.executable}", "-DLIGHTSPLAT_SANITIZE=ON"),
-    )
-    run("cmake", "--build", build, "--parallel", torch.get_num_threads())
-
-    runtimes = [
-        run("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = os.environ | {
-        "LD_PRELOAD": " ".join(runtimes),
-        # Fresh memory is filled with NaN, so that reading it before writing it fails a test.
-        "ASAN_OPTIONS": f"detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size={2**26}",
-        "LIGHTSPLAT_TEST_CORES": str(build),
-    }
-    report = run(
-        *(sys.executable, "-m", "pytest", "-v", "--capture=sys", "-p", "no:cacheprovider"),
-        *(ROOT / "tests" / "rendering", ROOT / "tests" / "test_optim.py", "-k", "native-"),
-        env=environment,
-    )
+    cores = build(ROOT, ROOT / "build" / "sanitized", "-DLIGHTSPLAT_SANITIZE=ON")
+    tests = (ROOT / "tests" / "rendering", ROOT / "tests" / "test_optim.py")
+    passed, report = sanitised_pytest(cores, *tests, "-k", "native- and not cuda")
+    assert passed, report[-6000:]
     assert "[native-wide" in report  # only the sanitised build has this one
 
 

@@ -115,10 +115,12 @@ def test_the_other_backends_train_like_the_native_one(backend, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", ["adaptive", "mcmc"])
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_cuda_trains_like_the_cpu(rule, precision):
-    module = fit(
-        200, DensificationScheduler(rule), accelerator="cuda", devices=1, precision=precision
-    )
+@pytest.mark.parametrize("backend", ["gsplat", "native"])
+def test_cuda_trains_like_the_cpu(request, rule, precision, backend):
+    if backend == "native":
+        request.getfixturevalue("real_kernels")
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision}
+    module = fit(200, DensificationScheduler(rule), module=SplatModule(backend=backend), **options)
     assert psnr(module) == pytest.approx(psnr(fit(200, DensificationScheduler(rule))), abs=0.7)
 
 

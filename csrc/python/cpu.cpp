@@ -1,107 +1,47 @@
-// The Python face of the kernels. lightsplat/_native loads it, and torch allocates the buffers.
+// The Python face of the CPU's kernels. lightsplat/_native loads it; torch allocates the buffers.
 #include "cpu/adam.h"
 #include "cpu/blend.h"
 #include "cpu/loss.h"
 #include "cpu/parallel.h"
 #include "cpu/scan.h"
-#include "math/harmonics.h"
-#include "python/arrays.h"
+#include "python/arguments.h"
 
 namespace nb = nanobind;
 
 namespace lightsplat {
 namespace {
 
-// means, quats, scales, opacities, sh_first, sh_rest
-using Gaussians = std::tuple<Array, Array, Array, Array, MaybeArray, MaybeArray>;
-// means, depths, footprints, opacities, colors
-using Splats = std::tuple<Array, MaybeArray, Array, Array, MaybeArray>;
-// viewmat, intrinsics, eye
-using CameraArrays = std::tuple<Array, Array, Array>;
-// width, height, near_plane, far_plane, radius_clip, blur, antialiased, sh_degree
-using Settings = std::tuple<int, int, double, double, double, double, bool, int>;
 // stamps, tile_starts, entries, tile ends
 using Bins = std::tuple<Array, Array, Array, Array>;
 
-constexpr int kMaxSide = 1 << 16;
-
 TileGrid make_grid(int width, int height) {
-  require(width > 0 && height > 0 && width <= kMaxSide && height <= kMaxSide, "the image size",
-          "is out of range");
+  require_image_size(width, height);
   return {width, height};
 }
 
-ProjectSetup project_setup(const Gaussians &gaussians, const CameraArrays &camera,
-                           const Settings &settings, int threads) {
-  const auto &[means, quats, scales, opacities, sh_first, sh_rest] = gaussians;
-  const auto &[viewmat, intrinsics, eye] = camera;
-  const auto &[width, height, near_plane, far_plane, clip, blur, antialiased, degree] = settings;
-  const int first = sh_first ? int(extent(*sh_first, 1, "sh_first")) : 0;
-  const int rest = sh_rest ? int(extent(*sh_rest, 1, "sh_rest")) : 0;
-  require(degree >= -1 && degree <= kMaxShDegree && (degree + 1) * (degree + 1) <= first + rest &&
-              (rest == 0 || first == 1),
-          "sh_degree", "does not fit the coefficients");
-  return {extent(means, 0, "means"),
-          degree,
-          first,
-          rest,
-          data<const float>(viewmat, 16, "viewmat"),
-          data<const float>(intrinsics, 9, "intrinsics"),
-          data<const float>(eye, 3, "eye"),
-          {width, height, near_plane, far_plane, clip},
-          blur,
-          antialiased,
-          threads};
-}
-
-template <class Float>
-GaussianArrays<Float> unpack(const Gaussians &arrays, const ProjectSetup &s) {
-  const auto &[means, quats, scales, opacities, sh_first, sh_rest] = arrays;
-  require((sh_first || !s.sh_first_count) && (sh_rest || !s.sh_rest_count), "sh", "is missing");
-  return {data<Float>(means, 3 * s.count, "means"),
-          data<Float>(quats, 4 * s.count, "quats"),
-          data<Float>(scales, 3 * s.count, "scales"),
-          data<Float>(opacities, s.count, "opacities"),
-          data<Float>(sh_first, 3 * s.count * s.sh_first_count, "sh_first"),
-          data<Float>(sh_rest, 3 * s.count * s.sh_rest_count, "sh_rest")};
-}
-
-// Colours are needed if `channels` is not 0, and depths if `with_depths`.
-template <class Float>
-SplatArrays<Float> unpack(const Splats &arrays, int64_t count, int channels, bool with_depths) {
-  const auto &[means, depths, footprints, opacities, colors] = arrays;
-  require(depths || !with_depths, "depths", "is missing");
-  require(colors || !channels, "colors", "is missing");
-  return {data<Float>(means, 2 * count, "means2d"), data<Float>(depths, count, "depths"),
-          data<Float>(footprints, 3 * count, "footprints"),
-          data<Float>(opacities, count, "opacities"),
-          channels ? data<Float>(colors, channels * count, "colors") : nullptr};
-}
-
-int color_channels(const ProjectSetup &setup) { return setup.sh_degree >= 0 ? 3 : 0; }
-
 void bind_projection(nb::module_ &m) {
-  m.def("project_forward", [](const Gaussians &gaussians, const CameraArrays &camera,
-                              const Settings &settings, const Splats &splats, const Array &radii,
-                              const Array &bad, int threads) {
-    const ProjectSetup s = project_setup(gaussians, camera, settings, threads);
-    const nb::gil_scoped_release unlocked;
-    project_forward(s, unpack<const float>(gaussians, s),
-                    unpack<float>(splats, s.count, color_channels(s), true),
-                    data<int32_t>(radii, 2 * s.count, "radii"), data<bool>(bad, s.count, "bad"));
-  });
+  m.def("project_forward",
+        [](const Gaussians &gaussians, const CameraArrays &camera, const Settings &settings,
+           const Splats &splats, const Array &radii, const Array &bad, int threads) {
+          const ProjectSetup s = project_setup(gaussians, camera, settings);
+          const nb::gil_scoped_release unlocked;
+          project_forward(s, unpack<const float>(gaussians, s),
+                          unpack<float>(splats, s.count, color_channels(s), true),
+                          data<int32_t>(radii, 2 * s.count, "radii"),
+                          data<bool>(bad, s.count, "bad"), threads);
+        });
   m.def("project_backward",
         [](const Gaussians &gaussians, const CameraArrays &camera, const Settings &settings,
            const Array &radii, const Array &colors, const Splats &v_splats,
            const Gaussians &v_gaussians, const Array &v_viewmat, const Array &v_eye, int threads) {
-          const ProjectSetup s = project_setup(gaussians, camera, settings, threads);
+          const ProjectSetup s = project_setup(gaussians, camera, settings);
           const nb::gil_scoped_release unlocked;
           project_backward(s, unpack<const float>(gaussians, s),
                            data<const int32_t>(radii, 2 * s.count, "radii"),
                            data<const float>(colors, color_channels(s) * s.count, "colors"),
                            unpack<const float>(v_splats, s.count, color_channels(s), true),
                            unpack<float>(v_gaussians, s), data<float>(v_viewmat, 16, "v_viewmat"),
-                           data<float>(v_eye, 3, "v_eye"));
+                           data<float>(v_eye, 3, "v_eye"), threads);
         });
 }
 
@@ -116,8 +56,7 @@ BlendSetup blend_setup(int width, int height, const Bins &bins, const Array &col
   const auto &[stamps, tile_starts, entries, ends] = bins;
   const TileGrid grid = make_grid(width, height);
   const int64_t count = extent(colors, 0, "colors");
-  const int channels = int(extent(colors, 1, "colors"));
-  require(channels > 0 && channels <= kMaxSide, "colors", "has too few or too many channels");
+  const int channels = channels_of(colors);
   return {grid,
           count,
           channels,
@@ -174,32 +113,17 @@ void bind_blending(nb::module_ &m) {
   });
 }
 
-LossSetup loss_setup(const Array &render, const Array &target, const Array &partials,
-                     float ssim_weight, int threads) {
-  require(render.ndim() == 4 && render.size() > 0, "render", "is not a batch of images");
-  const int64_t size = int64_t(render.size());
-  return {int64_t(render.shape(0)),
-          int(render.shape(1)),
-          int(render.shape(2)),
-          int(render.shape(3)),
-          data<const float>(render, size, "render"),
-          data<const float>(target, size, "target"),
-          data<float>(partials, 3 * size, "partials"),
-          ssim_weight,
-          threads};
-}
-
 void bind_optimisation(nb::module_ &m) {
   m.def("loss_forward", [](const Array &render, const Array &target, const Array &partials,
                            float ssim_weight, int threads) {
     const nb::gil_scoped_release unlocked;
-    return loss_forward(loss_setup(render, target, partials, ssim_weight, threads));
+    return loss_forward(loss_setup(render, target, partials, ssim_weight), threads);
   });
   m.def("loss_backward", [](const Array &render, const Array &target, const Array &partials,
                             float ssim_weight, float v_loss, const Array &v_render, int threads) {
     const nb::gil_scoped_release unlocked;
-    loss_backward(loss_setup(render, target, partials, ssim_weight, threads), v_loss,
-                  data<float>(v_render, int64_t(render.size()), "v_render"));
+    loss_backward(loss_setup(render, target, partials, ssim_weight), v_loss,
+                  data<float>(v_render, int64_t(render.size()), "v_render"), threads);
   });
   m.def("adam_update", [](const Array &param, const Array &grad, const Array &mean,
                           const Array &mean_square, double lr, double beta1, double beta2,
@@ -211,11 +135,7 @@ void bind_optimisation(nb::module_ &m) {
                 data<float>(mean_square, size, "exp_avg_sq"), threads);
   });
   m.def("norms", [](const std::vector<Array> &arrays, int threads) {
-    std::vector<Span> spans;
-    for (const Array &array : arrays) {
-      const int64_t size = int64_t(array.size());
-      spans.push_back({data<const float>(array, size, "tensor"), size});
-    }
+    const std::vector<Span> spans = spans_of(arrays);
     const nb::gil_scoped_release unlocked;
     return norms(spans, threads);
   });
@@ -223,6 +143,7 @@ void bind_optimisation(nb::module_ &m) {
 
 void bind_machine(nb::module_ &m) {
   m.attr("LANES") = kLanes;
+  m.attr("CUDA_BUILD") = LS_CUDA_BUILD; // whether the CUDA half was built, and why
   m.def("use_openmp", [](uintptr_t entry) { use_openmp(reinterpret_cast<OpenMpEntry>(entry)); });
   // The wider builds that this processor can run, widest first.
   m.def("wider_instruction_sets", [] {

@@ -1,0 +1,130 @@
+// One Gaussian through the camera, in float32 where that is enough and in float64 otherwise.
+// Most GPUs are 64 times slower in float64, and few Gaussians need it.
+#pragma once
+
+#include "cuda/view.cuh"
+#include "math/projection.h"
+#include "stages.h"
+
+namespace lightsplat::gpu {
+namespace {
+
+struct Body {
+  Ellipsoid<float> shape;
+  float opacity;
+};
+
+// All zero unless drawn.
+struct Sighting {
+  Verdict verdict;
+  int32_t radii[2];
+  float mean[2], depth, footprint[3], opacity;
+};
+
+struct BodyGradient {
+  Body body;
+  Pose<float> pose;
+};
+
+template <class T> struct Projector {
+  const Camera<T> camera;
+  const Ellipsoid<T> shape;
+  const Projection<T> projection;
+
+  LS_DEVICE Projector(const ProjectSetup &setup, const Body &body)
+      : camera(pinhole<T>(setup.viewmat, setup.intrinsics, setup.viewport.width,
+                          setup.viewport.height, setup.blur)),
+        shape(converted<T>(body.shape)), projection(camera, shape) {}
+
+  template <class To, class From>
+  static LS_DEVICE Ellipsoid<To> converted(const Ellipsoid<From> &from) {
+    Ellipsoid<To> to;
+    for (int i = 0; i < 3; ++i) to.mean[i] = To(from.mean[i]), to.scale[i] = To(from.scale[i]);
+    for (int i = 0; i < 4; ++i) to.quat[i] = To(from.quat[i]);
+    return to;
+  }
+
+  LS_DEVICE Sighting see(const ProjectSetup &setup, T opacity) const {
+    const Splat<T> &s = projection.splat;
+    const T spreads[2] = {root(projection.variance_x), s.sigma_y};
+    if (setup.antialiased) opacity *= s.compensation;
+    int32_t radii[2] = {};
+    const Verdict verdict = projection.quat_norm >= T(kMinQuatNorm)
+                                ? judge(setup.viewport, s.mean, s.depth, spreads,
+                                        projection.inverse_width_squared(), opacity, radii)
+                                : Verdict::kBad;
+    if (verdict != Verdict::kDrawn) return {verdict, {}, {}, 0, {}, 0};
+    return {verdict,
+            {radii[0], radii[1]},
+            {float(s.mean[0]), float(s.mean[1])},
+            float(s.depth),
+            {float(s.sigma_x), float(s.shear), float(s.sigma_y)},
+            float(opacity)};
+  }
+
+  LS_DEVICE BodyGradient backward(const ProjectSetup &setup, T opacity, const Sighting &v) const {
+    const Splat<T> v_splat = {{v.mean[0], v.mean[1]}, v.depth,
+                              v.footprint[0],         v.footprint[1],
+                              v.footprint[2],         setup.antialiased ? v.opacity * opacity : 0};
+    Ellipsoid<T> v_shape;
+    Pose<T> v_pose = {};
+    projection.backward(camera, shape, v_splat, v_shape, v_pose);
+
+    const T fade = setup.antialiased ? projection.splat.compensation : 1;
+    BodyGradient result = {{converted<float>(v_shape), float(v.opacity * fade)}, {}};
+    for (int i = 0; i < 3; ++i) {
+      for (int j = 0; j < 3; ++j) result.pose.rotation[i][j] = float(v_pose.rotation[i][j]);
+      result.pose.translation[i] = float(v_pose.translation[i]);
+    }
+    return result;
+  }
+};
+
+LS_DEVICE float sum_of_magnitudes(const float *x) {
+  return fabsf(x[0]) + fabsf(x[1]) + fabsf(x[2]);
+}
+
+// The size of the terms that make up a position before the camera. Its rounding grows with them.
+LS_DEVICE float position_terms(const Projector<float> &p) {
+  return sum_of_magnitudes(p.shape.mean) + sum_of_magnitudes(p.camera.pose.translation);
+}
+
+// Whether nothing can overflow, cancel or be misplaced by more than a fraction of a pixel.
+LS_DEVICE bool float_suffices(const Projector<float> &p, float opacity) {
+  const Splat<float> &s = p.projection.splat;
+  const float size = p.projection.variance_x + p.projection.variance_y;
+  const float determinant = s.sigma_x * s.sigma_x * p.projection.variance_y;
+  const float terms = position_terms(p), depth = fabsf(s.depth);
+  const bool modest = terms < 1e6f && sum_of_magnitudes(p.shape.scale) < 1e6f && depth > 1e-3f &&
+                      p.projection.quat_norm > 1e-3f && opacity < 2 && size > 1e-2f && size < 1e10f;
+  const bool needle = size * size > 1e5f * determinant;
+  return modest && !needle && terms * (p.camera.focal[0] + p.camera.focal[1]) < 2e6f * depth;
+}
+
+// By value and out of line, so that they cost the common path no registers.
+__device__ __noinline__ Sighting see_in_double(ProjectSetup setup, Body body) {
+  return Projector<double>(setup, body).see(setup, body.opacity);
+}
+
+__device__ __noinline__ BodyGradient backward_in_double(ProjectSetup setup, Body body, Sighting v) {
+  return Projector<double>(setup, body).backward(setup, body.opacity, v);
+}
+
+LS_DEVICE Sighting see(const ProjectSetup &setup, const Body &body) {
+  const Projector<float> p(setup, body);
+  const float farthest = p.projection.splat.depth + 1e-6f * position_terms(p);
+  if (farthest < float(setup.viewport.near_plane) && p.projection.quat_norm > 1e-3f)
+    return {Verdict::kUnseen, {}, {}, 0, {}, 0};
+  return float_suffices(p, body.opacity) ? p.see(setup, body.opacity) : see_in_double(setup, body);
+}
+
+// Only for a Gaussian that was drawn. `v` holds the gradients of its sighting.
+LS_DEVICE BodyGradient see_backward(const ProjectSetup &setup, const Body &body,
+                                    const Sighting &v) {
+  const Projector<float> p(setup, body);
+  return float_suffices(p, body.opacity) ? p.backward(setup, body.opacity, v)
+                                         : backward_in_double(setup, body, v);
+}
+
+} // namespace
+} // namespace lightsplat::gpu

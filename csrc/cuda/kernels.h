@@ -1,0 +1,142 @@
+// The GPU's kernels as the host sees them. Every pointer is to the device, every call only queues
+// work on `stream`, and a failed launch throws.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "math/adam.h"
+#include "stages.h"
+
+namespace lightsplat::gpu {
+
+using Stream = void *;
+
+// Why no kernel can run, such as a missing driver; empty if they can.
+std::string device_problem();
+void use_device(int index);
+
+// Projection. With `raw`, scales are logarithms and opacities logits, and so are their gradients.
+
+// Writes every element of `splats`, `radii` [N, 2] and `bad` [N]; rows not drawn get zeros.
+void project_forward(const ProjectSetup &setup, bool raw,
+                     const GaussianArrays<const float> &gaussians, const SplatArrays<float> &splats,
+                     int32_t *radii, bool *bad, Stream stream);
+
+constexpr int kCameraValues = 19; // a viewmat [4, 4], then an eye [3]
+
+// Writes every element of `v_gaussians`, or with `add`, adds to it. Adds to `v_camera` if given.
+void project_backward(const ProjectSetup &setup, bool raw,
+                      const GaussianArrays<const float> &gaussians, const int32_t *radii,
+                      const float *colors, const SplatArrays<const float> &v_splats,
+                      const GaussianArrays<float> &v_gaussians, bool add, double *v_camera,
+                      Stream stream);
+
+// Binning.
+
+constexpr int kTileSize = 16;
+constexpr int64_t kMaxSplats = int64_t(1) << 30;
+
+struct TileGrid {
+  int width, height; // in pixels
+
+  LS_INLINE int across() const { return (width + kTileSize - 1) / kTileSize; }
+  LS_INLINE int count() const { return across() * ((height + kTileSize - 1) / kTileSize); }
+};
+
+// A splat as binning and blending want it, in one sector of memory. With u = u_dx * dx + u_dy * dy
+// and v = v_dy * dy, alpha is opacity * 2^-(u^2 + v^2) wherever u^2 + v^2 <= limit.
+struct alignas(16) Stamp {
+  float mean_x, mean_y, u_dx, u_dy, v_dy, limit, opacity;
+  uint32_t splat;
+};
+
+struct Scratch {
+  uint8_t *bytes;
+  size_t size;
+};
+
+// What a radix sort needs. Its input is in half 0, and it returns which half has the result.
+struct SortSpace {
+  int64_t count;
+  uint32_t *keys[2], *values[2];
+  Scratch scratch;
+};
+
+// Enough for `count_entries` with that many splats, and for `list_entries` with that many entries.
+size_t scratch_bytes(const TileGrid &grid, int64_t count);
+
+// Fills `stamps` [N], and the sort's values with the splats from near to far. In that order,
+// `ends` [N] gets where each one's entries end. The caller checks the last before it allocates.
+int count_entries(const TileGrid &grid, const SplatArrays<const float> &splats,
+                  const int32_t *radii, Stamp *stamps, const SortSpace &sort, int64_t *ends,
+                  Stream stream);
+
+// Fills the sort's values with each tile's splats from near to far, and `tile_starts` [tiles + 1].
+int list_entries(const TileGrid &grid, int64_t count, const Stamp *stamps, const uint32_t *order,
+                 const int64_t *ends, const SortSpace &sort, int32_t *tile_starts, Stream stream);
+
+// Blending.
+
+// What the forward pass leaves for the backward pass.
+struct alignas(8) PixelEnd {
+  float transmittance;
+  int32_t stop; // the pixel took none of its tile's entries from this one on
+};
+
+struct BlendSetup {
+  TileGrid grid;
+  int64_t count, entry_count;
+  int channels;
+  const Stamp *stamps;        // [count]
+  const float *colors;        // [count, channels]
+  const float *background;    // [channels], or null for zeros
+  const int32_t *tile_starts; // [tiles + 1]
+  const uint32_t *entries;    // [entry_count]
+  PixelEnd *ends;             // [height, width]
+};
+
+// Writes every element of `image` [height, width, channels] and `alpha` [height, width].
+void blend_forward(const BlendSetup &setup, float *image, float *alpha, Stream stream);
+
+// Floats of scratch that the backward pass needs for each splat.
+LS_INLINE constexpr int sums_per_splat(int channels) { return 8 + (channels + 3) / 4 * 4; }
+
+// `v_alpha` may be null for zeros, and `absgrad` [count, 2] if it is not wanted. Writes every
+// element of that and of `v_splats`, whose depths it does not use.
+void blend_backward(const BlendSetup &setup, const float *v_image, const float *v_alpha,
+                    float *sums, const SplatArrays<float> &v_splats, float *absgrad, Stream stream);
+
+// mean((1 - w) * |x - y| + w * (1 - SSIM)), with an 11x11 window and zeros beyond the edges.
+
+// `partials` is [images, channels, 3, height, width].
+void loss_forward(const LossSetup &setup, double *loss, Stream stream);
+void loss_backward(const LossSetup &setup, const float *v_loss, float *v_render, Stream stream);
+
+// The optimiser, the guards and densification.
+
+void adam_update(const AdamStep &step, int64_t size, const float *grads, float *params,
+                 float *means, float *mean_squares, Stream stream);
+
+// Each span's squared norm, which is finite exactly when all of its values are.
+void squared_norms(const std::vector<Span> &spans, double *totals, Stream stream);
+
+// Scales the rows whose norm is over `limit` down to it, and counts them in `over`.
+void clamp_rows(int64_t rows, int64_t width, float *values, double limit, int64_t *over,
+                Stream stream);
+
+struct ScreenGradients {
+  int64_t images, count;
+  const float *gradients; // [images, count, 2]
+  const int32_t *radii;   // [images, count, 2]
+  float unit_x, unit_y;   // factors on the gradients, as is *scale if that is given
+  const float *scale;
+};
+
+// Writes `totals` [2, count]: each Gaussian's summed lengths, and the views that gave them.
+// `left_out` counts the lengths that were not finite.
+void screen_statistics(const ScreenGradients &input, float *totals, int64_t *left_out,
+                       Stream stream);
+
+} // namespace lightsplat::gpu

@@ -1,0 +1,103 @@
+// The kernels' arguments as Python passes them, for the CPU and the GPU alike.
+#pragma once
+
+#include "math/harmonics.h"
+#include "python/arrays.h"
+#include "stages.h"
+
+namespace lightsplat {
+
+// means, quats, scales, opacities, sh_first, sh_rest
+using Gaussians = std::tuple<Array, Array, Array, Array, MaybeArray, MaybeArray>;
+// means, depths, footprints, opacities, colors
+using Splats = std::tuple<Array, MaybeArray, Array, Array, MaybeArray>;
+// viewmat, intrinsics, eye
+using CameraArrays = std::tuple<Array, Array, Array>;
+// width, height, near_plane, far_plane, radius_clip, blur, antialiased, sh_degree
+using Settings = std::tuple<int, int, double, double, double, double, bool, int>;
+
+constexpr int kMaxSide = 1 << 16;
+
+inline void require_image_size(int width, int height) {
+  require(width > 0 && height > 0 && width <= kMaxSide && height <= kMaxSide, "the image size",
+          "is out of range");
+}
+
+inline int channels_of(const Array &colors) {
+  const int64_t channels = extent(colors, 1, "colors");
+  require(channels > 0 && channels <= kMaxSide, "colors", "has too few or too many channels");
+  return int(channels);
+}
+
+inline ProjectSetup project_setup(const Gaussians &gaussians, const CameraArrays &camera,
+                                  const Settings &settings) {
+  const auto &[means, quats, scales, opacities, sh_first, sh_rest] = gaussians;
+  const auto &[viewmat, intrinsics, eye] = camera;
+  const auto &[width, height, near_plane, far_plane, clip, blur, antialiased, degree] = settings;
+  const int first = sh_first ? int(extent(*sh_first, 1, "sh_first")) : 0;
+  const int rest = sh_rest ? int(extent(*sh_rest, 1, "sh_rest")) : 0;
+  require(degree >= -1 && degree <= kMaxShDegree && (degree + 1) * (degree + 1) <= first + rest &&
+              (rest == 0 || first == 1),
+          "sh_degree", "does not fit the coefficients");
+  return {extent(means, 0, "means"),
+          degree,
+          first,
+          rest,
+          data<const float>(viewmat, 16, "viewmat"),
+          data<const float>(intrinsics, 9, "intrinsics"),
+          data<const float>(eye, 3, "eye"),
+          {width, height, near_plane, far_plane, clip},
+          blur,
+          antialiased};
+}
+
+template <class Float>
+GaussianArrays<Float> unpack(const Gaussians &arrays, const ProjectSetup &s) {
+  const auto &[means, quats, scales, opacities, sh_first, sh_rest] = arrays;
+  require((sh_first || !s.sh_first_count) && (sh_rest || !s.sh_rest_count), "sh", "is missing");
+  return {data<Float>(means, 3 * s.count, "means"),
+          data<Float>(quats, 4 * s.count, "quats"),
+          data<Float>(scales, 3 * s.count, "scales"),
+          data<Float>(opacities, s.count, "opacities"),
+          data<Float>(sh_first, 3 * s.count * s.sh_first_count, "sh_first"),
+          data<Float>(sh_rest, 3 * s.count * s.sh_rest_count, "sh_rest")};
+}
+
+// Colours are needed if `channels` is not 0, and depths if `with_depths`.
+template <class Float>
+SplatArrays<Float> unpack(const Splats &arrays, int64_t count, int channels, bool with_depths) {
+  const auto &[means, depths, footprints, opacities, colors] = arrays;
+  require(depths || !with_depths, "depths", "is missing");
+  require(colors || !channels, "colors", "is missing");
+  return {data<Float>(means, 2 * count, "means2d"), data<Float>(depths, count, "depths"),
+          data<Float>(footprints, 3 * count, "footprints"),
+          data<Float>(opacities, count, "opacities"),
+          channels ? data<Float>(colors, channels * count, "colors") : nullptr};
+}
+
+inline int color_channels(const ProjectSetup &setup) { return setup.sh_degree >= 0 ? 3 : 0; }
+
+inline LossSetup loss_setup(const Array &render, const Array &target, const Array &partials,
+                            float ssim_weight) {
+  require(render.ndim() == 4 && render.size() > 0, "render", "is not a batch of images");
+  const int64_t size = int64_t(render.size());
+  return {int64_t(render.shape(0)),
+          int(render.shape(1)),
+          int(render.shape(2)),
+          int(render.shape(3)),
+          data<const float>(render, size, "render"),
+          data<const float>(target, size, "target"),
+          data<float>(partials, 3 * size, "partials"),
+          ssim_weight};
+}
+
+inline std::vector<Span> spans_of(const std::vector<Array> &arrays) {
+  std::vector<Span> spans;
+  for (const Array &array : arrays) {
+    const int64_t size = int64_t(array.size());
+    spans.push_back({data<const float>(array, size, "tensor"), size});
+  }
+  return spans;
+}
+
+} // namespace lightsplat
