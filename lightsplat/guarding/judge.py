@@ -71,12 +71,12 @@ class Judge:
         symptom = examiner.symptom(reading, which)
         overflowed = symptom is None and examiner.scaler_overflowed(reading)
         # Other views saw Gaussians, so the step goes ahead. Its loss says nothing of the model.
-        blind = symptom is None and policy.detection is not None and bool(reading.blind.any())
+        blind = symptom is None and policy.detection is not None and any(reading.blind)
         high = symptom is None and not blind and self._weigh_loss(reading, which, verdict, steady)
         if overflowed:
             run.memory.log.counts["scaler_overflows"] += 1
-        verdict.culled |= bool(reading.culled.any())
-        verdict.suspect_state |= bool(symptom or verdict.culled or reading.bad_state.any())
+        verdict.culled |= any(reading.culled)
+        verdict.suspect_state |= bool(symptom or verdict.culled or reading.bad_state)
 
         if symptom is not None or high or (reading.much_culled and policy.watches_state):
             incident = self._diagnose(symptom, reading, gradients, window, which)
@@ -91,7 +91,7 @@ class Judge:
         else:
             examiner.learn(reading, which)
             if due:
-                self._recovery.checked(sound=not reading.bad_state.any())
+                self._recovery.checked(sound=not reading.bad_state)
         mends = policy.repair or policy.action == "recover"
         if mends and verdict.suspect_state and not (verdict.skipped or self.held_rows):
             self._hold_bad_rows(gradients)
@@ -146,7 +146,8 @@ class Judge:
         """None if the loss is only high, and the state is sound."""
         run = self._run
         with self._buffers_rewound():
-            findings = self._recovery.find(thorough=symptom is not None)
+            # Without a symptom the forward pass is in question, and moments play no part in that.
+            findings = self._recovery.find(thorough=symptom is not None, moments=False)
             if findings and not (symptom and self._diagnoser.batch_explains(findings, window)):
                 incident, turn = self._diagnoser.of_state(findings, symptom), window[-1]
             elif symptom is None:

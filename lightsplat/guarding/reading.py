@@ -35,7 +35,7 @@ class Evidence:
 
 
 class Reading:
-    """The same on every rank. Attributes that are arrays of [ranks] say where a sign showed."""
+    """The same on every rank. Attributes that are lists by rank say where a sign showed."""
 
     def __init__(
         self,
@@ -65,28 +65,32 @@ class Reading:
         numbers = scan.read([*signs.values(), *gradients, *counts.values()])
         shared = len(signs) + len(params)
         table = run.ranks.table(numbers[:shared])
-        by_rank = dict(zip(signs, table.T, strict=False))
+        # As lists, because NumPy takes far longer over so few numbers.
+        by_rank = dict(zip(signs, table.T.tolist(), strict=False))
 
         self.counts = {name: round(n) for name, n in zip(counts, numbers[shared:], strict=True)}
-        self.empty, self.graphless = by_rank["empty"] > 0, by_rank["graphless"] > 0
-        self.blind, self.culled = by_rank["blind"] > 0, by_rank["culled"] > 0
-        self.all_blind = bool(0 < by_rank["renders"].sum() == by_rank["blind"].sum())
-        self.bad_state = ~np.isfinite(by_rank["state"])
-        self.scale = float(by_rank["scale"].max())
+        self.empty, self.graphless, self.blind, self.culled = (
+            [count > 0 for count in by_rank[name]]
+            for name in ("empty", "graphless", "blind", "culled")
+        )
+        self.all_blind = 0 < sum(by_rank["renders"]) == sum(by_rank["blind"])
+        self.bad_state = not math.isfinite(sum(by_rank["state"]))
+        self.scale = max(by_rank["scale"])
         self.gradient_scale = self.scale if still_scaled else 1.0
         self.gaussians = 0
         if run.splats is not None:
-            self.gaussians = int(by_rank["gaussians"].sum() / run.copies(run.splats.table["means"]))
-        culled = by_rank["culled"] / by_rank["renders"].clip(1)
-        self.much_culled = bool((culled > by_rank["gaussians"] / 10).any())
+            self.gaussians = int(sum(by_rank["gaussians"]) / run.copies(run.splats.table["means"]))
+        views = zip(by_rank["culled"], by_rank["renders"], by_rank["gaussians"], strict=True)
+        self.much_culled = any(culled / max(renders, 1) > n / 10 for culled, renders, n in views)
 
         with np.errstate(all="ignore"):
             # Lightning has divided each loss by the number of batches in a full window.
-            factor = run.trainer.accumulate_grad_batches / self.scale
-            self.losses = by_rank["loss"] * factor / by_rank["losses"].clip(1)
-            ranks_with_loss = np.count_nonzero(by_rank["losses"])
-            self.loss = float(self.losses.sum() / ranks_with_loss) if ranks_with_loss else None
-            copies = np.array([run.copies(param) for param in params])
-            squares = (table[:, len(signs) :] / self.gradient_scale) ** 2
-            self.norms = np.sqrt(squares.sum(0) / copies)  # [T], one for each of `params`
-            self.norm = math.sqrt(np.square(self.norms).sum())
+            factor = float(np.divide(run.trainer.accumulate_grad_batches, self.scale))
+            copies = [run.copies(param) for param in params]
+            squares = np.square(table[:, len(signs) :] / self.gradient_scale).sum(0) / copies
+            self.norms = np.sqrt(squares)  # [T], one for each of `params`
+        self.norm = math.sqrt(sum(squares.tolist()))
+        totals = zip(by_rank["loss"], by_rank["losses"], strict=True)
+        self.losses = [total * factor / max(count, 1) for total, count in totals]
+        ranks_with_loss = sum(count > 0 for count in by_rank["losses"])
+        self.loss = sum(self.losses) / ranks_with_loss if ranks_with_loss else None

@@ -1,6 +1,7 @@
 """The snapshot, and the two remedies that draw on it: repair and rollback."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ class Recovery:
         self._first_step = self._checked_step = run.step
         self._checked_edition = None if run.splats is None else run.splats.edition
 
-    @property
+    @cached_property
     def interval(self) -> int:
         """A hundredth of the run, so that a rollback loses little, within bounds on its cost."""
         given = self._run.policy.check_every_n_steps
@@ -66,9 +67,9 @@ class Recovery:
         edited = run.splats is not None and run.splats.edition != self._checked_edition
         return edited or run.step - self._checked_step >= gap
 
-    def state_norm(self) -> Tensor | float:
+    def state_norm(self, *, moments: bool = True) -> Tensor | float:
         """Finite if the state is sound. It waits for no device."""
-        norm, watch = self._inspector.norm(), self._run.splats
+        norm, watch = self._inspector.norm(moments=moments), self._run.splats
         if watch is None:
             return norm
         degenerate = row_faults.any_degenerate(watch.table, watch.scales)
@@ -88,10 +89,10 @@ class Recovery:
             self._saved = _Saved(on_host=True)
             self._saved.save(run)
 
-    def find(self, *, thorough: bool = True, alone: bool = False) -> Findings:
+    def find(self, *, thorough: bool = True, alone: bool = False, moments: bool = True) -> Findings:
         """Every rank's faults. Unless `thorough`, one fused scan may show that there are none."""
         run, faults = self._run, []
-        if thorough or not scan.read([self.state_norm()])[0] < torch.inf:
+        if thorough or not scan.read([self.state_norm(moments=moments)])[0] < torch.inf:
             faults = self._inspector.faults() + ([] if run.splats is None else run.splats.faults())
         found = [faults] if alone else run.ranks.collect(faults)
         return [(rank, fault) for rank, faults in enumerate(found) for fault in faults]

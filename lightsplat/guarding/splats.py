@@ -16,6 +16,7 @@ from lightsplat.errors import InputError
 from lightsplat.gaussians import faults, rows
 from lightsplat.guarding.policy import Memory, Policy
 from lightsplat.health.faults import Fault
+from lightsplat.health.scan import unless_waiting
 from lightsplat.health.state import Snapshot, TrainingState
 
 _NAMED_ROWS = 5
@@ -26,6 +27,13 @@ class Sight(NamedTuple):
 
     drawn: Tensor | float  # over 0 if anything was
     culled: Tensor | float  # how many rows, as bad
+
+
+def _any_drawn(radii: Tensor) -> Tensor | float:
+    if radii.is_cpu:  # the first few usually settle it
+        values = radii.detach().numpy().ravel()
+        return float(values[:1024].any() or values.any())
+    return radii.max() if radii.numel() else 0.0
 
 
 class SplatWatch:
@@ -111,8 +119,8 @@ class SplatWatch:
         if radii is None or (self._last_render is not None and self._last_render() is radii):
             return None
         self._last_render = weakref.ref(radii)
-        drawn = info["n_drawn"] if "n_drawn" in info else radii.max() if radii.numel() else 0.0
-        return Sight(drawn, info.get("n_bad_rows", 0.0))
+        drawn = info["n_drawn"] if "n_drawn" in info else _any_drawn(radii)
+        return Sight(drawn, unless_waiting(info.get("n_bad_rows", 0.0)))
 
     def culled_rows(self) -> Tensor | None:  # [N]
         culled = self._info.get("bad_rows")

@@ -24,8 +24,8 @@ class Symptom(NamedTuple):
     limit: float = math.inf  # what the loss or the gradients' norm should have stayed under
 
 
-def first_rank(flags: np.ndarray) -> int | None:
-    return int(flags.argmax()) if len(flags) > 1 and flags.any() else None
+def first_rank(flags: list[bool]) -> int | None:
+    return flags.index(True) if len(flags) > 1 and any(flags) else None
 
 
 class Examiner:
@@ -45,12 +45,12 @@ class Examiner:
     def symptom(self, reading: Reading, which: int) -> Symptom | None:
         policy, memory, loss = self._run.policy, self._run.memory, reading.loss
         if policy.detection is not None:
-            if reading.empty.any():
+            if any(reading.empty):
                 return Symptom("empty_batch", "empty batch", first_rank(reading.empty))
-            if reading.graphless.any():
+            if any(reading.graphless):
                 return Symptom("no_graph", "the loss has no graph", first_rank(reading.graphless))
             if loss is not None and not math.isfinite(loss):
-                rank = first_rank(~np.isfinite(reading.losses))
+                rank = first_rank([not math.isfinite(own) for own in reading.losses])
                 return Symptom("nonfinite_loss", f"the loss is {loss}", rank)
             if reading.all_blind:
                 return blind_view(reading)
@@ -58,7 +58,7 @@ class Examiner:
             spike = loss is not None and factor is not None and loss > losses.spike(factor)
             if self._is_outlier(spike, which, "loss"):
                 what = f"the loss jumped to {loss:.3g} from about {losses.level:.3g}"
-                rank = first_rank(reading.losses == reading.losses.max())
+                rank = first_rank([own == max(reading.losses) for own in reading.losses])
                 return Symptom("loss_spike", what, rank, losses.spike(factor or 1))
 
         trend, factor = memory.gradients[which], policy.gradient_spike_factor
@@ -115,12 +115,14 @@ class Examiner:
     def rate_jump(self, rates: dict[tuple[int, int], float]) -> str | None:
         """Says which learning rate is far over any that the model has survived."""
         for (which, index), rate in rates.items():
+            peak = self._peak_rates.get((which, index), 0)
+            if not peak or rate <= 10 * peak:
+                continue
             group = self._run.trainer.optimizers[which].param_groups[index]
             # A schedule's warm-up is no leap: its groups say what it rises to.
             planned = (group.get(key) for key in ("initial_lr", "max_lr"))
-            peak = self._peak_rates.get((which, index), 0)
-            peak = peak and max([peak, *(x for x in planned if isinstance(x, float))])
-            if peak and not rate <= 10 * peak:
+            peak = max([peak, *(x for x in planned if isinstance(x, float))])
+            if not rate <= 10 * peak:
                 return f"of group {group.get('name', index)!r} rose from {peak:.3g} to {rate:.3g}"
         return None
 

@@ -38,7 +38,7 @@ class Inspector:
     def may_be_infinite(self, name: str, tensor: Tensor) -> bool:
         return self._may_be_infinite.get((name, tensor.shape), False)
 
-    def norm(self) -> Tensor | float:
+    def norm(self, *, moments: bool = True) -> Tensor | float:
         """One number that is finite if the whole state is sound. It waits for no device."""
         tensors = []
         for name, tensor in self._tensors().items():
@@ -46,7 +46,8 @@ class Inspector:
                 tensors.append(scan.local(tensor).clamp(-1, 1))  # which keeps a NaN
             else:
                 tensors.append(tensor)
-            tensors += [m for _, _, m in self.state.moments(tensor) if scan.is_float(m)]
+            if moments:
+                tensors += [m for _, _, m in self.state.moments(tensor) if scan.is_float(m)]
         return scan.total(scan.norms(tensors))
 
     def faults(self) -> list[Fault]:

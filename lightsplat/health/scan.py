@@ -79,12 +79,17 @@ def total(parts: Sequence[Tensor | float]) -> Tensor | float:
     return (stacked.square().sum() + on_host).sqrt()
 
 
+def unless_waiting(scalar: Tensor | float) -> Tensor | float:
+    """As a number if it is on the host, where arithmetic on tensors is a hundred times slower."""
+    return scalar.item() if isinstance(scalar, Tensor) and scalar.is_cpu else scalar
+
+
 def read(scalars: Sequence[Tensor | float]) -> list[float]:
     """The scalars on the host, with one transfer from each device."""
     result = [0.0] * len(scalars)
     by_device: dict[torch.device, list[int]] = defaultdict(list)
     for index, scalar in enumerate(scalars):
-        if isinstance(scalar, Tensor):
+        if isinstance(scalar, Tensor) and not scalar.is_cpu:
             by_device[scalar.device].append(index)
         else:
             result[index] = float(scalar)

@@ -71,7 +71,8 @@ def bin_splats(views: list[Splats], size: tuple[int, int]) -> list[tuple[Tensor,
     check_intersections(sum(totals), *size)
     check_list_memory(4 * sum(totals) + _ENTRY_BYTES * max(totals), sum(totals), *size, device)
 
-    tiles, bins = -(-size[0] // core.TILE_SIZE) * -(-size[1] // core.TILE_SIZE), []
+    tiles = -(-size[0] // core.TILE_SIZE) * -(-size[1] // core.TILE_SIZE)
+    bins: list[tuple[Tensor, ...]] = []
     for (stamps, order, ends), total in zip(counted, totals, strict=True):
         space, starts = (
             _sort_space(device, size, total),
