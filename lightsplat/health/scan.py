@@ -79,9 +79,14 @@ def total(parts: Sequence[Tensor | float]) -> Tensor | float:
     return (stacked.square().sum() + on_host).sqrt()
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether reading it waits for nothing."""
+    return tensor.is_cpu
+
+
 def unless_waiting(scalar: Tensor | float) -> Tensor | float:
     """As a number if it is on the host, where arithmetic on tensors is a hundred times slower."""
-    return scalar.item() if isinstance(scalar, Tensor) and scalar.is_cpu else scalar
+    return scalar.item() if isinstance(scalar, Tensor) and is_on_host(scalar) else scalar
 
 
 def read(scalars: Sequence[Tensor | float]) -> list[float]:
@@ -89,7 +94,7 @@ def read(scalars: Sequence[Tensor | float]) -> list[float]:
     result = [0.0] * len(scalars)
     by_device: dict[torch.device, list[int]] = defaultdict(list)
     for index, scalar in enumerate(scalars):
-        if isinstance(scalar, Tensor) and not scalar.is_cpu:
+        if isinstance(scalar, Tensor) and not is_on_host(scalar):
             by_device[scalar.device].append(index)
         else:
             result[index] = float(scalar)

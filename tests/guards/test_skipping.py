@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightsplat import _native
 from lightsplat.callbacks import AnomalyDetector, GradientClamp, NaNRepair
 from lightsplat.errors import InputError, UnsupportedError
+from lightsplat.health import scan
 
 FAULTS = {0: "nan", 9: "inf", 10: "empty", 20: "no_graph", 25: "huge", 29: "nan"}
 
@@ -226,6 +227,7 @@ def test_empty_labels_beside_a_full_input_are_ordinary():
 def test_a_healthy_step_reads_from_the_device_once(clamp, monkeypatch):
     """On the plain-torch path, which is the one that a GPU takes."""
     monkeypatch.setattr(_native, "available", lambda: False)
+    monkeypatch.setattr(scan, "is_on_host", lambda _: False)
     reads, per_step = [], []
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append("tolist") or tolist(t))
