@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -58,6 +59,8 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     monkeypatch.setattr(cuda, "_renders", False)
+    # A shell's background jobs ignore Ctrl-C, and so does a process in which Lightning has met one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)

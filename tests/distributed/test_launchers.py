@@ -174,7 +174,6 @@ def test_a_signal_leaves_a_checkpoint_from_every_rank(start, number, strategy):
 def test_ctrl_c_in_a_users_own_program_leaves_a_checkpoint():
     with pytest.raises(SystemExit):
         fit(20, At(7, lambda _: signal.raise_signal(signal.SIGINT)))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # which Lightning leaves ignored
     assert fit(20, ckpt_path="incidents/last_good.ckpt").global_step == 20
 
 

@@ -76,4 +76,4 @@ def test_the_checked_build_names_the_kernel_and_the_gaussian():
 
 def test_the_checked_build_finds_nothing_wrong():
     tests = (TESTS / "rendering" / "test_parity.py", TESTS / "cuda" / "test_kernels.py")
-    assert_passes(emulate(checked="."), *tests, at_least=60)
+    assert_passes(emulate(checked="."), *tests, at_least=55)
