@@ -1,6 +1,8 @@
 """`SplatModule`: renders a view, compares it with the photo, and steps."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from lightsplat._log import log, warn
 from lightsplat._scene_module import SceneModule
 from lightsplat._seeds import generator_for, global_seed
 from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, GradientClamp, NaNRepair
+from lightsplat.data.backgrounds import as_backgrounds, scoring_color, target_of
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.loaders import Batch, shrink_batch
 from lightsplat.data.scene import Frame
@@ -23,6 +26,8 @@ from lightsplat.optim import FusedAdam, photometric_loss, schedules
 from lightsplat.optim.metrics import image_scores
 from lightsplat.rendering import BACKENDS, Raw, rasterization
 from lightsplat.rendering.conventions import MAX_SH_DEGREE
+
+_STARTS = ("points", "random")
 
 
 class SplatModule(SceneModule):
@@ -36,9 +41,12 @@ class SplatModule(SceneModule):
         lr: Base learning rates by tensor name, in place of the defaults. "other" is for parameters
             outside the splats.
         init: "points" starts from the capture's points if it has any, and "random" ignores them.
+            Or a splat file in the capture's coordinates.
         random_points: How many Gaussians a random start has.
         coarse_to_fine: Train the first part of the run at half size.
         antialiased: Fade splats that are smaller than a pixel. Few viewers do the same.
+        background: Behind transparent photos and the Gaussians: "black", "white", three numbers, or
+            "random", which takes a new colour for each step and is scored over black.
         backend: The `rasterization` backend.
         seed: Decides the start, the order of the views and densification. None takes the seed given
             to `lightning.seed_everything`, or 0.
@@ -60,10 +68,11 @@ class SplatModule(SceneModule):
         sh_degree: int = 3,
         ssim_weight: float = 0.2,
         lr: Mapping[str, float] | None = None,
-        init: str = "points",
+        init: str | os.PathLike[str] = "points",
         random_points: int = 20_000,
         coarse_to_fine: bool = True,
         antialiased: bool = False,
+        background: str | Sequence[float] = "black",
         backend: str = "auto",
         seed: int | None = None,
         default_callbacks: bool = True,
@@ -71,7 +80,9 @@ class SplatModule(SceneModule):
         super().__init__()
         require_number("sh_degree", sh_degree, 0, MAX_SH_DEGREE, whole=True)
         require_number("ssim_weight", ssim_weight, 0, 1)
-        require_choice("init", init, ("points", "random"))
+        if not (isinstance(init, str | os.PathLike) and (Path(init).suffix or Path(init).is_dir())):
+            require_choice("init", init, (*_STARTS, "a splat file's path"))
+        self._background = scoring_color(background)
         require_number("random_points", random_points, 1, whole=True)
         require_choice("backend", backend, ("auto", *BACKENDS))
         for name, flag in (("coarse_to_fine", coarse_to_fine), ("antialiased", antialiased)):
@@ -87,12 +98,21 @@ class SplatModule(SceneModule):
         # As plain Python values, which is all that a checkpoint may hold.
         self.sh_degree, self.ssim_weight = int(sh_degree), float(ssim_weight)
         self.lr = {str(name): float(rate) for name, rate in (lr or {}).items()}
-        self.init, self.random_points = init, int(random_points)
+        self.init, self.random_points = os.fspath(init), int(random_points)
+        self.background = background if isinstance(background, str) else list(self._background)
         self.coarse_to_fine, self.antialiased = bool(coarse_to_fine), bool(antialiased)
         self.backend, self.seed = backend, int(seed)
         self.default_callbacks = bool(default_callbacks)
         self.save_hyperparameters()
-        for name in ("sh_degree", "ssim_weight", "lr", "random_points", "seed"):
+        for name in (
+            "sh_degree",
+            "ssim_weight",
+            "lr",
+            "init",
+            "random_points",
+            "background",
+            "seed",
+        ):
             self.hparams[name] = getattr(self, name)
 
         self.splats = nn.ParameterDict()
@@ -116,7 +136,10 @@ class SplatModule(SceneModule):
         return initial.splats_from_points(points, colors, self.sh_degree)
 
     def compute_loss(self, render: Tensor, batch: Batch) -> Tensor:
-        """The loss of a render [B, H, W, 3] against `batch["image"]`."""
+        """The loss of a render [B, H, W, 3] against `batch["image"]`.
+
+        Both are over this step's background, and black where the photo is masked.
+        """
         return photometric_loss(render, batch["image"], self.ssim_weight)
 
     def render(
@@ -143,21 +166,36 @@ class SplatModule(SceneModule):
 
     def forward(self, batch: Batch) -> Tensor:  # [B, H, W, 3], in [0, 1]
         _, height, width, _ = batch["image"].shape
-        return self.render(batch["viewmat"], batch["K"], width, height)[0].clamp(0, 1)
+        behind = as_backgrounds(self._background, batch["viewmat"])
+        render, _, _ = self.render(batch["viewmat"], batch["K"], width, height, backgrounds=behind)
+        return render.clamp(0, 1)
+
+    def target(self, batch: Batch) -> Tensor:  # [B, H, W, 3]
+        """What `forward` is scored against."""
+        return target_of(batch, self._background)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         step, total = self.global_step, _run.total_steps(self.trainer)
         if not len(batch["image"]):
             return self._loss_of_nothing()
-        if self.coarse_to_fine:
+        if self.coarse_to_fine and self.init in _STARTS:
             side = min(batch["image"].shape[1:3])
             batch = shrink_batch(batch, schedules.downscale_at(step, total, side))
         count, height, width, _ = batch["image"].shape
-        degree = schedules.sh_degree_at(step, total, self.sh_degree, self._images_per_step)
+        color = self._background
+        if self.background == "random":
+            generator = generator_for(self.seed, "background", step)
+            color = tuple(torch.rand(3, generator=generator).tolist())
         render, _, self.render_info = self.render(
-            batch["viewmat"], batch["K"], width, height, sh_degree=degree, absgrad=True
+            *(batch["viewmat"], batch["K"], width, height),
+            sh_degree=self._training_degree(),
+            absgrad=True,
+            backgrounds=as_backgrounds(color, batch["viewmat"]),
         )
-        loss = self.compute_loss(render, batch)
+        target = target_of(batch, color)
+        if (mask := batch.get("mask")) is not None:
+            render, target = render.where(mask, 0), target.where(mask, 0)
+        loss = self.compute_loss(render, batch | {"image": target})
 
         self._bad_rows = self._bad_rows + self.render_info["n_bad_rows"]
         # Each `self.log` takes about half a millisecond, so most steps go without.
@@ -171,13 +209,17 @@ class SplatModule(SceneModule):
             self.log("train/bad_rows_culled", float(self._bad_rows), batch_size=count)
         return loss
 
+    def _training_degree(self) -> int:
+        if self.init not in _STARTS:  # a file's Gaussians are past the coarse stages
+            return self.sh_degree
+        step, total = self.global_step, _run.total_steps(self.trainer)
+        return schedules.sh_degree_at(step, total, self.sh_degree, self._images_per_step)
+
     def _loss_of_nothing(self) -> Tensor:
         """Zero, through a camera that sees nothing, so that no other rank is left waiting."""
         means = self.splats["means"]
         blind = (means.new_zeros(1, 4, 4), means.new_zeros(1, 3, 3), 1, 1)
-        degree = schedules.sh_degree_at(
-            self.global_step, _run.total_steps(self.trainer), self.sh_degree, self._images_per_step
-        )
+        degree = self._training_degree()
         render, _, self.render_info = self.render(*blind, sh_degree=degree, absgrad=True)
         return sum((p.flatten()[:0].sum() for p in self.parameters()), render.sum())
 
@@ -191,7 +233,7 @@ class SplatModule(SceneModule):
         return self(batch)[: 0 if "padding" in batch else None]
 
     def _score(self, stage: str, batch: Batch) -> None:
-        scores = image_scores(self(batch), batch["image"])
+        scores = image_scores(self(batch), self.target(batch), batch.get("mask"))
         own = [len(batch["image"]), *(float(values.sum()) for values in scores.values())]
         # Summed here, because Lightning would round the ranks' mean batch size down.
         table = Ranks(self.trainer.world_size).table([0] * len(own) if "padding" in batch else own)
@@ -218,16 +260,24 @@ class SplatModule(SceneModule):
             return
         frame = data.scene.normalised_frame()  # the data's own may be another module's
         densifier, device = self._densifier(), self.trainer.strategy.root_device
-        points, colors = initial.starting_points(
-            data.scene,
-            data.train_views or data.scene.views,
-            frame,
-            at_random=self.init == "random",
-            random_count=self.random_points,
-            max_count=densifier.cap(self.splats, device, self.trainer) if densifier else None,
-            generator=generator_for(self.seed, "start"),
-        )
-        self.start_from(points, colors, frame)
+        cap = densifier.cap(self.splats, device, self.trainer) if densifier else None
+        if self.init in _STARTS:
+            points, colors = initial.starting_points(
+                data.scene,
+                data.train_views or data.scene.views,
+                frame,
+                at_random=self.init == "random",
+                random_count=self.random_points,
+                max_count=cap,
+                generator=generator_for(self.seed, "start"),
+            )
+            self.start_from(points, colors, frame)
+        else:
+            with torch.inference_mode(False):
+                given = initial.splats_from_file(Path(self.init), frame, self.sh_degree, cap)
+                fresh = self.initial_splats(given["means"], initial.base_colors(given["sh0"]))
+                self._set_splats(fresh | given)
+            self.frame = frame
         self._untrained_on = scene
 
     def start_from(self, points: Tensor, colors: Tensor, frame: Frame | None = None) -> None:

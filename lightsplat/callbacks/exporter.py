@@ -12,7 +12,7 @@ from lightsplat.callbacks._access import module_attribute
 from lightsplat.data.scene import Frame
 from lightsplat.distributed.layout import shards_of
 from lightsplat.errors import InputError, StorageError, require_number
-from lightsplat.formats import check_extension, save_splats
+from lightsplat.formats import format_of, save_splats
 from lightsplat.formats.mending import checked_table
 
 
@@ -38,7 +38,7 @@ class SplatExporter(Callback):
         require_number("every_n_steps", every_n_steps, 0, whole=True)
         self.path = None if path is None else Path(path)
         if self.path is not None:
-            check_extension(self.path)
+            format_of(self.path)
         self.every_n_steps = every_n_steps
         self.splats_attr = splats_attr
         self.counts: dict[str, int] = {}

@@ -12,6 +12,11 @@ from lightsplat.errors import LightsplatError, LightsplatWarning
 
 _COMMANDS = {
     "train": "train a scene; takes Hydra overrides, such as data.path=garden",
+    "poses": "compute camera poses for a folder of photographs",
+    "check": "say what a capture holds, and what will go wrong with it",
+    "eval": "score a checkpoint or a splat file against a capture",
+    "render": "write colour and depth images, or a video",
+    "export": "convert a checkpoint or a splat file to PLY, compressed PLY, SPLAT, SPZ or SOG",
     "replay": "render an incident's bundle again, shrink it, and compare the backends",
     "doctor": "report versions and backends, and test each backend",
 }

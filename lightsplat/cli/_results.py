@@ -11,7 +11,6 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from PIL import Image
 
 from lightsplat._files import atomic_write
 from lightsplat.data.datamodule import SceneDataModule
@@ -20,6 +19,7 @@ from lightsplat.distributed.strategy import ShardedSplatStrategy
 from lightsplat.errors import InputError
 from lightsplat.module import SplatModule
 from lightsplat.optim.metrics import image_scores
+from lightsplat.viewing.pictures import save_picture
 
 _PREVIEWS = 4
 _RESULTS = ("splat.ply", "metrics.json", "checkpoints/last.ckpt")
@@ -77,7 +77,7 @@ def score_and_preview(out_dir: Path, module: SplatModule, data: SceneDataModule)
     if isinstance(module.trainer.strategy, ShardedSplatStrategy):  # it may fit no one device
         device, module.backend = torch.device("cpu"), "auto"
     module.to(device)
-    loader = ViewLoader(data, data.held_out_views or data.scene.views, shared=False)
+    loader = ViewLoader(data, data.held_out_views or data.train_views, shared=False)
     stride = math.ceil(len(loader) / _PREVIEWS)
     for stale in (out_dir / "previews").glob("view_*.png"):
         stale.unlink()
@@ -85,12 +85,11 @@ def score_and_preview(out_dir: Path, module: SplatModule, data: SceneDataModule)
     for index, batch in enumerate(loader):
         batch = module.transfer_batch_to_device(batch, device, 0)
         batch = module.trainer.precision_plugin.convert_input(batch)
-        render = module(batch)
-        scores.append(image_scores(render, batch["image"]))
+        render, target = module(batch), module.target(batch)
+        scores.append(image_scores(render, target, batch.get("mask")))
         if index % stride == 0:
-            pair = (torch.cat([batch["image"][0], render[0]], 1) * 255).round().byte()
-            with atomic_write(out_dir / "previews" / f"view_{index:03}.png") as file:
-                Image.fromarray(pair.cpu().numpy()).save(file, format="png")
+            pair = torch.cat([target[0], render[0]], 1)
+            save_picture(pair, out_dir / "previews" / f"view_{index:03}.png")
     means = {key: torch.cat([s[key] for s in scores]).mean().item() for key in ("psnr", "ssim")}
     return means | {"scored_on": "held-out" if data.held_out_views else "training"}
 

@@ -1,29 +1,18 @@
 """Whether a checkpoint is one that this run can go on from."""
 
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
-
-import torch
 
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.errors import InputError
 from lightsplat.module import SplatModule
+from lightsplat.viewing.model import read_checkpoint
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """The checkpoint's settings, without its tensors."""
-    if not path.is_file():
-        raise InputError(f"There is no checkpoint {path}. Give `resume` a run's last.ckpt.")
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, OSError, ValueError, UnpicklingError):
-        contents = None
-    if not isinstance(contents, dict) or not {"optimizer_states", "lightsplat"} <= set(contents):
-        raise InputError(
-            f"{path} is not a whole training checkpoint of plain tensors and values. "
-            "Give `resume` a run's last.ckpt."
-        )
+def read_settings(path: Path) -> dict[str, Any]:
+    contents = read_checkpoint(path)
+    if not {"optimizer_states", "lightsplat"} <= set(contents):
+        raise InputError(f"{path} holds no run to go on with. Give `resume` a run's last.ckpt.")
     return contents["lightsplat"] | contents.get("hyper_parameters", {})
 
 

@@ -22,7 +22,7 @@ from lightsplat.cli import _launch, _results, _resume, plain_messages
 from lightsplat.cli._run_callbacks import QuietWorkers, Results, RunProgressBar, Stopwatch, quieten
 from lightsplat.errors import AnomalyError, InputError, require_number
 
-_PATH_KEYS = ("data.path", "out_dir", "resume")
+_PATH_KEYS = ("data.path", "out_dir", "resume", "model.init")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -55,7 +55,7 @@ def train(config: DictConfig) -> dict[str, Any]:
     last = out_dir / "checkpoints" / "last.ckpt"
     if config.resume == "auto" and last.exists():
         resume = last
-    saved = None if resume is None else _resume.read_checkpoint(resume)
+    saved = None if resume is None else _resume.read_settings(resume)
     data_path = None if config.data.path is None else str(config.data.path)
     data = _build(config.data, path=data_path)
     module = _build(config.model, seed=config.seed, default_callbacks=False)
@@ -73,6 +73,9 @@ def train(config: DictConfig) -> dict[str, Any]:
 
     # Most mistakes show here, before anything is written or launched.
     refuse_unsupported(trainer)
+    if _launch.spawns(trainer):  # the workers keep the photos, and this process only checks them
+        data.cache_gb = 0
+    data.trainer = trainer
     data.setup("fit")
     if saved is not None:
         _resume.check_same_run(saved, module, data)

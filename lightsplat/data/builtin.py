@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightsplat.data.images import resize
+from lightsplat.data.pixels import Pixels, resize, scaled_size
 from lightsplat.data.scene import Scene, View
 
 _VIEWS = 40
@@ -35,9 +35,9 @@ def builtin_scene(downscale: float = 1) -> Scene:
     traced = _trace_scene()
     views = []
     for view in traced.views:
-        image = resize(Image.fromarray(view.image.numpy()), downscale)
+        image = resize(Image.fromarray(view.image.numpy()), scaled_size(view.size, downscale))
         zoom = view.K.new_tensor([[image.shape[1] / _WIDTH], [image.shape[0] / _HEIGHT], [1]])
-        views.append(View(view.name, image, view.viewmat.clone(), zoom * view.K))
+        views.append(View(view.name, Pixels(image), view.viewmat.clone(), zoom * view.K))
     return Scene(views, traced.points.clone(), traced.colors.clone())
 
 
@@ -57,7 +57,8 @@ def _trace_scene() -> Scene:
         samples = shades.view(_HEIGHT, _SUPERSAMPLING, _WIDTH, _SUPERSAMPLING, 3)
         viewmat = torch.eye(4, dtype=torch.float64)
         viewmat[:3, :3], viewmat[:3, 3] = rotation, -rotation @ eye
-        views.append(View(f"view_{index:02}", _to_bytes(samples.mean((1, 3))), viewmat, K))
+        pixels = Pixels(_to_bytes(samples.mean((1, 3))))
+        views.append(View(f"view_{index:02}", pixels, viewmat, K))
 
         # Like a reconstruction's points: sparse, on the surfaces, and a little off.
         chosen = torch.randint(len(rays), (_POINTS_PER_VIEW,), generator=generator)

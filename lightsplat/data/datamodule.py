@@ -4,59 +4,67 @@ import os
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from lightning.pytorch import LightningDataModule
 
 from lightsplat._log import log
+from lightsplat._memory import total_memory
 from lightsplat.data.builtin import builtin_scene
 from lightsplat.data.loaders import TrainingLoader, ViewLoader
-from lightsplat.data.scene import Frame, Scene, View
+from lightsplat.data.loading import load_scene
+from lightsplat.data.scene import Frame, Scene, View, require_scorable
 from lightsplat.errors import InputError, require_number
-
-_MIN_SIDE = 6  # SSIM reflects five pixels at each edge
 
 
 class SceneDataModule(LightningDataModule):
-    """A COLMAP capture, undistorted and held in memory.
+    """A capture, undistorted and split for training and validation.
 
     Args:
-        path: The folder with `images/` and `sparse/`. None gives the built-in scene.
-        downscale: Divides the photos' size on disk.
-        holdout_every: Holds out images 0, n, 2n... in name order for `validate` and `test`.
-            0 trains on all.
+        path: A folder with a COLMAP model or a `transforms.json`. None gives the built-in scene.
+        downscale: Divides the photos' size on disk. None does so only for photos of over 1,600
+            pixels a side, by the smallest whole number that is enough.
+        holdout_every: Holds out images 0, n, 2n... in name order for `validate` and `test`, unless
+            the capture names its own split. 0 trains on all.
         batch_size: Training images in a batch, on each device. They must all be of one size.
+        masks: Whether to use the capture's masks; or the folder that holds them.
+        cache_gb: The memory for decoded photos in each process. The rest are read from disk when
+            they are needed. None shares a quarter of the machine's among its processes.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
-        downscale: float = 1,
+        downscale: float | None = None,
         holdout_every: int = 8,
         batch_size: int = 1,
+        *,
+        masks: bool | str | os.PathLike[str] = True,
+        cache_gb: float | None = None,
     ) -> None:
         super().__init__()
-        require_number("downscale", downscale, 1)
+        for name, value, least in (("downscale", downscale, 1), ("cache_gb", cache_gb, 0)):
+            if value is not None:
+                require_number(name, value, least)
         require_number("holdout_every", holdout_every, 0, whole=True)
         require_number("batch_size", batch_size, 1, whole=True)
+        if not isinstance(masks, bool | str | os.PathLike):
+            raise InputError(f"`masks` is {masks!r}. Give true, false or a folder.")
         self.batch_size = batch_size
         self.path = None if path is None else Path(path).expanduser()
         self.downscale = downscale
         self.holdout_every = holdout_every
+        self.masks = masks if isinstance(masks, bool) else os.fspath(masks)
+        self.cache_gb = cache_gb
 
     @cached_property
     def scene(self) -> Scene:
         if self.path is None:
             log.info("No capture was given, so the built-in scene is in use.")
-            return builtin_scene(self.downscale)
-
-        from lightsplat.data.colmap import load_colmap
-
-        scene = load_colmap(self.path, self.downscale)
-        height, width, _ = scene.views[0].image.shape
-        log.info(
-            f"Read {self.path}: {len(scene.views)} photos, the first at {width}x{height}, "
-            f"and {len(scene.points):,} points."
-        )
-        return scene
+            return builtin_scene(self.downscale or 1)
+        processes = 1 if self.trainer is None else self.trainer.num_devices
+        share = total_memory(torch.device("cpu")) / 4 / processes
+        budget = share if self.cache_gb is None else self.cache_gb * 1e9
+        return load_scene(self.path, self.downscale, self.masks, budget)
 
     @cached_property
     def frame(self) -> Frame:
@@ -65,12 +73,11 @@ class SceneDataModule(LightningDataModule):
 
     @property
     def train_views(self) -> list[View]:
-        every = self.holdout_every
-        return [view for i, view in enumerate(self.scene.views) if not every or i % every]
+        return self.scene.split(self.holdout_every)[0]
 
     @property
     def held_out_views(self) -> list[View]:
-        return self.scene.views[:: self.holdout_every] if self.holdout_every else []
+        return self.scene.split(self.holdout_every)[1]
 
     def setup(self, stage: str) -> None:
         if not self.train_views and stage == "fit":
@@ -78,18 +85,13 @@ class SceneDataModule(LightningDataModule):
                 f"`holdout_every`={self.holdout_every} leaves none of the {len(self.scene.views)} "
                 "photos to train on. Set it to 0 to train on all."
             )
-        sizes = {view.image.shape for view in self.train_views}
+        sizes = {view.size for view in self.train_views}
         if self.batch_size > 1 and len(sizes) > 1 and stage == "fit":
             raise InputError(
                 f"`batch_size` is {self.batch_size}, but the photos have {len(sizes)} sizes. Use "
                 "the Trainer's `accumulate_grad_batches` instead."
             )
-        for view in self.held_out_views or self.scene.views:
-            if min(view.image.shape[:2]) < _MIN_SIDE:
-                raise InputError(
-                    f"{view.name} is too small to score, which needs {_MIN_SIDE} pixels a side. "
-                    "Lower `downscale`."
-                )
+        require_scorable(self.held_out_views or self.scene.views)
         if not self.held_out_views and stage in ("validate", "test"):
             raise InputError("No photos are held out to score. Set `holdout_every` above 0.")
 
@@ -104,4 +106,4 @@ class SceneDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> ViewLoader:
         """The held-out views, or all of them if none is held out."""
-        return ViewLoader(self, self.held_out_views or self.scene.views)
+        return ViewLoader(self, self.held_out_views or self.train_views)

@@ -1,62 +1,128 @@
 """From any of COLMAP's camera models to a pinhole."""
 
-import copy
+import math
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-import pycolmap
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
+from lightsplat.data.pixels import Pixels, Size
 from lightsplat.errors import InputError
 
+MAX_SIDE = 65_536
 
-class Undistorter:
-    """For the photos of one camera at one size, which need not be the size that the model says."""
 
-    def __init__(self, camera: Any, width: int, height: int) -> None:
-        if not camera.is_perspective():
-            raise InputError(
-                f"Camera {camera.camera_id} has the model {camera.model.name}, which has no "
-                "pinhole equivalent. Cut the photos into perspective views and reconstruct again."
-            )
-        if not (np.isfinite(camera.params).all() and camera.mean_focal_length() > 0):
-            raise InputError(
-                f"Camera {camera.camera_id} has the parameters {camera.params_to_string()}. "
-                "They must be finite, with a positive focal length: reconstruct again."
-            )
-        self._grid: Tensor | None = None
-        zoom = np.array([width / camera.width, height / camera.height, 1.0])
-        pinhole = camera
-        if not _is_pinhole(camera):
-            # The largest pinhole view that has no blank pixels.
-            pinhole = pycolmap.undistort_camera(
-                pycolmap.UndistortCameraOptions(), copy.copy(camera)
-            )
-            width, height = (max(1, round(n)) for n in zoom[:2] * (pinhole.width, pinhole.height))
-            zoom = np.array([width / pinhole.width, height / pinhole.height, 1.0])
-        K = zoom[:, None] * pinhole.calibration_matrix()
-        self.K = torch.from_numpy(K)  # [3, 3]
+@cache
+def parameter_counts() -> dict[str | int, tuple[str, int]]:
+    """Each camera model's name and number of parameters, by its name and by its number."""
+    import pycolmap
 
-        if pinhole is not camera:
-            x, y = np.meshgrid(np.arange(width) + 0.5, np.arange(height) + 0.5)
-            rays = np.stack([x, y, np.ones_like(x)], -1).reshape(-1, 3) @ np.linalg.inv(K).T
-            sources = camera.img_from_cam(rays) / (camera.width, camera.height) * 2 - 1
-            self._grid = torch.from_numpy(sources).float().view(1, height, width, 2)
+    counts: dict[str | int, tuple[str, int]] = {}
+    for name, model in pycolmap.CameraModelId.__members__.items():
+        if name != "INVALID":
+            camera = pycolmap.Camera.create_from_model_id(1, model, 1.0, 1, 1)
+            counts[name] = counts[int(model)] = (name, len(camera.params))
+    return counts
 
-    def __call__(self, image: Tensor) -> Tensor:  # [H, W, 3], uint8, to the same
-        if self._grid is None:
-            return image
-        warped = torch.nn.functional.grid_sample(
-            image.permute(2, 0, 1)[None].float(),
-            self._grid,
-            mode="bicubic",
-            padding_mode="border",
-            align_corners=False,
+
+@dataclass(frozen=True)
+class Lens:
+    """A camera as COLMAP describes one. Its photos may have been scaled since."""
+
+    model: str
+    width: int
+    height: int
+    params: tuple[float, ...]
+
+    def camera(self) -> Any:
+        import pycolmap
+
+        return pycolmap.Camera(
+            model=self.model, width=self.width, height=self.height, params=self.params
         )
-        return warped[0].permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+    def check(self) -> None:
+        sized = 0 < min(self.width, self.height) <= max(self.width, self.height) <= MAX_SIDE
+        if sized and not self.camera().is_perspective():
+            raise InputError(
+                f"its camera has the model {self.model}, which has no pinhole equivalent. Cut the "
+                "photos into perspective views and reconstruct again."
+            )
+        finite = sized and all(map(math.isfinite, self.params))
+        if not (finite and self.camera().calibration_matrix().diagonal().min() > 0):
+            raise InputError(
+                f"its camera is {self.width}x{self.height}, with the parameters {self.params}. "
+                f"They must be finite, with a positive focal length and sides of at most "
+                f"{MAX_SIDE:,}: reconstruct again."
+            )
+
+    def has_shape_of(self, size: Size) -> bool:
+        return abs(size[0] * self.height - size[1] * self.width) <= self.width + self.height
+
+    def pinhole(self, size: Size) -> tuple[np.ndarray, Size]:
+        """The K [3, 3] and size of photos of `size`, once they are undistorted."""
+        pinhole = _undistorted(self) or self.camera()
+        width = max(1, round(size[0] * pinhole.width / self.width))
+        height = max(1, round(size[1] * pinhole.height / self.height))
+        zoom = np.array([[width / pinhole.width], [height / pinhole.height], [1]])
+        return zoom * pinhole.calibration_matrix(), (width, height)
+
+    def undistort(self, pixels: Pixels) -> Pixels:
+        if _undistorted(self) is None:
+            return pixels
+        grid, valid = _sources(self, pixels.size)
+
+        def warp(planes: Tensor, mode: str) -> Tensor:  # [H, W, C] to the same
+            planes = planes.permute(2, 0, 1)[None].float()
+            return grid_sample(planes, grid, mode, "border", align_corners=False)[0].permute(
+                1, 2, 0
+            )
+
+        def warp_bytes(planes: Tensor) -> Tensor:
+            return warp(planes, "bicubic").round_().clamp_(0, 255).to(torch.uint8).contiguous()
+
+        image, alpha, mask = pixels
+        if mask is not None:
+            # Bicubic weights are noticeable for a pixel further than bilinear ones.
+            outside = torch.max_pool2d((~mask)[None].float(), 3, 1, 1)[0, ..., None]
+            mask = warp(outside, "bilinear")[..., 0] == 0
+        if valid is not None:
+            mask = valid if mask is None else mask & valid
+        alpha = None if alpha is None else warp_bytes(alpha[..., None])[..., 0]
+        return Pixels(warp_bytes(image), alpha, mask)
 
 
-def _is_pinhole(camera: Any) -> bool:
+@lru_cache(maxsize=4096)
+def _undistorted(lens: Lens) -> Any:
+    """The largest pinhole view with no blank pixels, as far as there is one; None if it is one."""
+    import pycolmap
+
+    camera = lens.camera()
     # A fisheye with no coefficients is still a fisheye.
-    return not camera.is_perspective_fisheye() and camera.is_undistorted()
+    if camera.is_undistorted() and not camera.is_perspective_fisheye():
+        return None
+    try:
+        return pycolmap.undistort_camera(pycolmap.UndistortCameraOptions(), camera)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"its camera cannot be undistorted ({error}). Reconstruct again."
+        ) from None
+
+
+# A grid takes more memory than a photo, and some captures have a camera for each.
+@lru_cache(maxsize=4)
+@torch.inference_mode(False)
+def _sources(lens: Lens, size: Size) -> tuple[Tensor, Tensor | None]:
+    """Where each pinhole pixel lies in the photo [1, H, W, 2], and whether inside it [H, W]."""
+    K, (width, height) = lens.pinhole(size)
+    rays = np.ones((height, width, 3))
+    rays[..., 0] = (np.arange(width) + 0.5 - K[0, 2]) / K[0, 0]
+    rays[..., 1] = (np.arange(height)[:, None] + 0.5 - K[1, 2]) / K[1, 1]
+    sources = lens.camera().img_from_cam(rays.reshape(-1, 3)) / (lens.width, lens.height) * 2 - 1
+    grid = torch.from_numpy(sources).float().view(1, height, width, 2)
+    valid = (grid[0].abs() <= 1).all(-1)  # also false for NaN
+    return grid.nan_to_num(0, 0, 0), None if valid.all() else valid

@@ -1,18 +1,21 @@
 """Views as batches.
 
-A batch is a dict: `image` [B, H, W, 3] in [0, 1], `viewmat` [B, 4, 4] in the training frame,
-`K` [B, 3, 3], and `name`, a list of B strings.
+A batch is a dict: `image` [B, H, W, 3] in [0, 1] over black, `viewmat` [B, 4, 4] in the training
+frame, `K` [B, 3, 3], and `name`, a list of B strings. If a photo has them, there are also `alpha`
+[B, H, W, 1] in [0, 1] and `mask` [B, H, W, 1], which is true where a pixel counts.
 """
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from lightsplat._run import images_per_step, run_seed, steps_done, steps_per_epoch
 from lightsplat._seeds import generator_for, global_seed
-from lightsplat.data.scene import View
+from lightsplat.data.photos import in_parallel
+from lightsplat.data.scene import Frame, View
 
 if TYPE_CHECKING:
     from lightsplat.data.datamodule import SceneDataModule
@@ -24,9 +27,37 @@ def shrink_batch(batch: Batch, factor: int) -> Batch:
     """The batch at 1 / `factor` of its size. Rows and columns left over are cut off."""
     if factor == 1:
         return batch
-    image = torch.nn.functional.avg_pool2d(batch["image"].permute(0, 3, 1, 2), factor)
+
+    def pooled(planes: Tensor) -> Tensor:  # [B, H, W, C]
+        small = torch.nn.functional.avg_pool2d(planes.permute(0, 3, 1, 2), factor)
+        return small.permute(0, 2, 3, 1).contiguous()
+
+    small: Batch = {key: pooled(batch[key]) for key in ("image", "alpha") if key in batch}
+    if "mask" in batch:
+        small["mask"] = pooled((~batch["mask"]).float()) == 0
     zoom = batch["K"].new_tensor([[1 / factor], [1 / factor], [1]])
-    return batch | {"image": image.permute(0, 2, 3, 1).contiguous(), "K": batch["K"] * zoom}
+    return batch | small | {"K": batch["K"] * zoom}
+
+
+def make_batch(views: list[View], frame: Frame) -> Batch:
+    images, alphas, masks = zip(*(view.photo.load() for view in views), strict=True)
+    viewmats = torch.stack([view.viewmat for view in views])
+    batch = {
+        "image": torch.stack(images).float().div_(255),
+        "viewmat": frame.viewmat_to_training(viewmats).float(),
+        "K": torch.stack([view.K for view in views]).float(),
+        "name": [view.name for view in views],
+    }
+
+    def stacked(planes: tuple[Tensor | None, ...], default: int) -> Tensor:
+        plain = images[0].new_full(images[0].shape[:2], default)
+        return torch.stack([plain if plane is None else plane for plane in planes])[..., None]
+
+    if any(alpha is not None for alpha in alphas):
+        batch["alpha"] = stacked(alphas, 255).float().div_(255)
+    if any(mask is not None for mask in masks):
+        batch["mask"] = stacked(masks, 1).bool()
+    return batch
 
 
 class ViewLoader:
@@ -51,20 +82,14 @@ class ViewLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         rank, size = self._rank_and_size()
-        for index in range(rank, len(self) * size, size):
-            if index < len(self.views):
-                yield self._batch([self.views[index]])
-            else:
-                yield self._batch(self.views[-1:]) | {"padding": True}
+        own, last = range(rank, len(self) * size, size), len(self.views) - 1
+        batches = self._batches([self.views[min(index, last)]] for index in own)
+        for index, batch in zip(own, batches, strict=True):
+            yield batch | {"padding": True} if index > last else batch
 
-    def _batch(self, views: list[View]) -> Batch:
-        viewmats = torch.stack([view.viewmat for view in views])
-        return {
-            "image": torch.stack([view.image for view in views]).float().div_(255),
-            "viewmat": self.data.frame.viewmat_to_training(viewmats).float(),
-            "K": torch.stack([view.K for view in views]).float(),
-            "name": [view.name for view in views],
-        }
+    def _batches(self, groups: Iterable[list[View]]) -> Iterator[Batch]:
+        each = map if all(view.in_memory for view in self.views) else in_parallel
+        return each(partial(make_batch, frame=self.data.frame), groups)
 
 
 class TrainingLoader(ViewLoader):
@@ -94,10 +119,12 @@ class TrainingLoader(ViewLoader):
             generator = generator_for(seed, "views", lap)
             return torch.randperm(len(self.views), generator=generator).tolist()
 
-        for index in range(len(self)):
+        def views_of(index: int) -> list[View]:
             start = first + (index * size + rank) * count
             places = (divmod(position, len(self.views)) for position in range(start, start + count))
-            yield self._batch([self.views[order(lap)[place]] for lap, place in places])
+            return [self.views[order(lap)[place]] for lap, place in places]
+
+        yield from self._batches(map(views_of, range(len(self))))
 
     # These tell Lightning that the loader resumes. The step is all the state that it needs.
     def state_dict(self) -> dict[str, Any]:

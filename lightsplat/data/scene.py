@@ -1,4 +1,4 @@
-"""A capture in memory, and the normalised frame that it is trained in."""
+"""A capture's views and points, and the normalised frame that it is trained in."""
 
 import hashlib
 import math
@@ -8,15 +8,48 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightsplat.data.photos import Photo
+from lightsplat.data.pixels import Pixels, Size
+from lightsplat.errors import InputError
+
+_MIN_SIDE = 6  # SSIM reflects five pixels at each edge
+
 
 @dataclass(frozen=True)
 class View:
     """An undistorted photograph and its pinhole camera."""
 
     name: str
-    image: Tensor  # [H, W, 3], uint8
+    photo: Pixels | Photo  # in memory, or read from disk when it is needed
     viewmat: Tensor  # [4, 4], float64, from the capture's coordinates to the camera's
     K: Tensor  # [3, 3], float64
+    split: str | None = None  # "train", "val", "test" or "unused", if the capture has its own
+
+    @property
+    def size(self) -> Size:
+        return self.photo.size
+
+    @property
+    def image(self) -> Tensor:  # [H, W, 3], uint8, over black
+        return self.photo.load().image
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.photo, Pixels) or self.photo.kept is not None
+
+    @property
+    def blank(self) -> bool:
+        """Whether its mask is known to leave no pixel."""
+        return isinstance(self.photo, Photo) and self.photo.blank
+
+
+def require_scorable(views: list[View]) -> None:
+    for view in views:
+        if min(view.size) < _MIN_SIDE:
+            raise InputError(
+                f"{view.name} is too small to score, which needs {_MIN_SIDE} pixels a side. "
+                "Lower `downscale`."
+            )
 
 
 @dataclass(frozen=True)
@@ -38,6 +71,10 @@ class Frame:
         result["scales"] = result["scales"] + math.log(self.scale)
         return result
 
+    def splats_to_training(self, splats: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        means = self.points_to_training(splats["means"]).float()
+        return {**splats, "means": means, "scales": splats["scales"] - math.log(self.scale)}
+
     def viewmat_to_training(self, viewmat: Tensor) -> Tensor:  # [..., 4, 4], float64
         result = viewmat.to(torch.float64, copy=True)
         shift = result[..., :3, :3] @ result.new_tensor(self.origin)
@@ -58,6 +95,19 @@ class Scene:
         poses = torch.stack([view.viewmat for view in self.views]).float()
         return hashlib.blake2b(poses.numpy().tobytes(), digest_size=8).hexdigest()
 
+    def split(self, holdout_every: int) -> tuple[list[View], list[View]]:
+        """The views to train on, and those to hold out."""
+        named = {view.split for view in self.views} - {None}
+        if not holdout_every:
+            training, held_out = self.views, []
+        elif scored := next((name for name in ("test", "val") if name in named), None):
+            training = [view for view in self.views if view.split == "train"]
+            held_out = [view for view in self.views if view.split == scored]
+        else:
+            training = [view for i, view in enumerate(self.views) if i % holdout_every]
+            held_out = self.views[::holdout_every]
+        return [v for v in training if not v.blank], [v for v in held_out if not v.blank]
+
     def camera_positions(self) -> Tensor:  # [V, 3]
         return torch.stack([view.viewmat.inverse()[:3, 3] for view in self.views])
 
@@ -67,7 +117,9 @@ class Scene:
         points = self.points[self.points.isfinite().all(-1)]
         if len(points):
             sample = points[:: max(1, len(points) // 1000)]
-            distance = (positions[:, None] - sample).norm(dim=-1).median()
+            distance = (
+                (positions[:: 1 + len(positions) // 1000, None] - sample).norm(dim=-1).median()
+            )
             if distance > 0:
                 return float(distance)
 

@@ -3,47 +3,92 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lightsplat._files import atomic_write
+from lightsplat._log import log, warn
 from lightsplat.errors import InputError
-from lightsplat.formats import ply
+from lightsplat.formats import compressed_ply, ply, sog, splat, spz
+from lightsplat.formats.limits import reading
 from lightsplat.formats.mending import mend_for_export
+from lightsplat.formats.packing import REST_COUNTS
+from lightsplat.formats.placement import Placement, read_sidecar, sidecar_of, write_sidecar
 
-__all__ = ["check_extension", "load_splats", "save_splats"]
+__all__ = ["format_of", "load_splats", "save_splats"]
+
+FORMATS = {
+    ".compressed.ply": compressed_ply,
+    ".ply": ply,
+    ".splat": splat,
+    ".spz": spz,
+    ".sog": sog,
+}
 
 
-def check_extension(path: Path) -> None:
-    if path.suffix.lower() != ".ply" or path.name.lower().endswith(".compressed.ply"):
-        raise InputError(f"{path} is not in a format that lightsplat knows. Use a plain .ply file.")
+def format_of(path: Path) -> Any:
+    """The module that writes such a file."""
+    for extension, module in FORMATS.items():
+        if path.name.lower().endswith(extension):
+            return module
+    raise InputError(
+        f"{path} is not in a format that lightsplat knows. Use one of {', '.join(FORMATS)}."
+    )
 
 
 def load_splats(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """Read `means`, `quats`, `scales` (log), `opacities` (logit), `sh0` and `shN`.
 
-    All are float32, except that `means` is float64 if the file records an origin.
+    All are float32, except that `means` is float64 if the file has that, or records an origin. An
+    unbundled SOG is given by its folder or its `meta.json`.
     """
-    path = Path(path)
-    check_extension(path)
-    try:
-        with path.open("rb") as file:
-            return ply.read(file)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except InputError as error:
-        raise InputError(f"Cannot read {path}: {error}") from None
+    path = Path(path).expanduser()
+    path = path / "meta.json" if path.is_dir() else path
+    module = sog if path.name.lower().endswith("meta.json") else format_of(path)
+    placement = read_sidecar(path) if module.NEEDS_SIDECAR else Placement()
+    with reading(path), np.errstate(all="ignore"):
+        splats = placement.to_scene((ply if module is compressed_ply else module).read(path))
+    return {name: torch.from_numpy(np.array(values, order="C")) for name, values in splats.items()}
 
 
 def save_splats(splats: Mapping[str, Tensor], path: str | os.PathLike[str]) -> dict[str, int]:
     """Write the tensors that `load_splats` returns. The file is never empty or non-finite.
 
     Returns:
-        The counts of Gaussians `written`, `dropped` and `mended`. The last two also warn.
+        The counts of Gaussians `written`, `dropped` and `mended`, of which the last two also warn;
+        and of those `clipped`, if any had a value beyond the format's range.
     """
-    path = Path(path)
-    check_extension(path)
+    path = Path(path).expanduser()
+    module = format_of(path)
     sound, counts = mend_for_export(splats)
+    arrays = {name: tensor.numpy() for name, tensor in sound.items()}
+    if arrays["shN"].shape[1] > (kept := REST_COUNTS[module.MAX_SH_DEGREE]):
+        arrays["shN"] = arrays["shN"][:, :kept]
+        log.info(
+            f"{path.name} keeps colour to SH degree {module.MAX_SH_DEGREE}, its format's most."
+        )
+    placement = module.place(arrays)
     with atomic_write(path) as file:
-        ply.write(file, sound)
+        losses = module.write(file, placement.to_file(arrays), placement)
+    if module.NEEDS_SIDECAR:
+        write_sidecar(path, placement)
+
+    if placement != Placement():
+        scaled = f" and in units of {placement.scale:g}" if placement.scale != 1 else ""
+        record = sidecar_of(path).name if module.NEEDS_SIDECAR else "The file"
+        warn(
+            f"{path.name} cannot hold the scene's own coordinates, so it is stored about the "
+            f"origin {placement.origin}{scaled}. {record} records that, and load_splats undoes it."
+        )
+    if lost := losses.get("out_of_reach"):
+        counts |= {"written": counts["written"] - lost, "dropped": counts["dropped"] + lost}
+        warn(f"The export dropped {lost:,} Gaussians that lie too far out for {path.name}.")
+    if clipped := losses.get("clipped"):
+        counts["clipped"] = clipped
+        log.info(
+            f"{clipped:,} Gaussians had a colour or scale clipped to the range of {path.name}."
+        )
     return counts

@@ -1,15 +1,16 @@
 """What every export does first, so that no viewer meets a value that it cannot draw."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lightsplat._log import warn
 from lightsplat.errors import InputError
+from lightsplat.formats.packing import REST_COUNTS
 
 _ROW_SHAPES = {"means": (3,), "quats": (4,), "scales": (3,), "opacities": (), "sh0": (1, 3)}
-SH_REST_COUNTS = (0, 3, 8, 15, 24)
 
 # The renderer's own bounds, beyond which it culls a row: a file shows what was scored.
 _MAX_MAGNITUDE, _MIN_QUAT_NORM = 1e18, 1e-12
@@ -22,10 +23,10 @@ def checked_table(splats: Mapping[str, Tensor]) -> dict[str, Tensor]:
         raise InputError(f"The splats lack {missing}. They need {list(_ROW_SHAPES)}.")
     count = len(splats["means"])
     shN = splats["shN"] if "shN" in splats else torch.zeros(count, 0, 3)
-    if shN.shape not in [(count, rest, 3) for rest in SH_REST_COUNTS]:
+    if shN.shape not in [(count, rest, 3) for rest in REST_COUNTS]:
         raise InputError(
             f"splats['shN'] has shape {list(shN.shape)}. It must be [{count}, K, 3], with K one of "
-            f"{SH_REST_COUNTS}."
+            f"{REST_COUNTS}."
         )
     for name, row in _ROW_SHAPES.items():
         if splats[name].shape != (count, *row):
@@ -39,6 +40,16 @@ def checked_table(splats: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def mend_for_export(splats: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, int]]:
+    return _mend(splats, "the export", "nothing was written. Export from an earlier checkpoint")
+
+
+def drawable(splats: Mapping[str, Tensor], source: Path) -> dict[str, Tensor]:
+    return _mend(splats, f"reading {source}", f"{source} is of no use. Give another file")[0]
+
+
+def _mend(
+    splats: Mapping[str, Tensor], occasion: str, if_none: str
+) -> tuple[dict[str, Tensor], dict[str, int]]:
     """The standard tensors on the CPU, with `means` in float64; and the counts of what was done.
 
     Infinite logits and log-scales of -inf become finite ones that look the same. Other rows that
@@ -56,15 +67,12 @@ def mend_for_export(splats: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], di
         keep &= (tensor.abs() <= _MAX_MAGNITUDE).unsqueeze(-1).flatten(1).all(-1)
     written = int(keep.sum())
     if not written:
-        raise InputError(
-            f"None of the {count:,} Gaussians can be drawn, so nothing was written. "
-            "Export from an earlier checkpoint."
-        )
+        raise InputError(f"None of the {count:,} Gaussians can be drawn, so {if_none}.")
 
     counts = {"written": written, "dropped": count - written, "mended": int((mended & keep).sum())}
     if counts["dropped"] or counts["mended"]:
         warn(
-            f"Of {count:,} Gaussians, the export dropped {counts['dropped']:,} with non-finite "
+            f"Of {count:,} Gaussians, {occasion} dropped {counts['dropped']:,} with non-finite "
             f"values or zero quaternions, and mended {counts['mended']:,} with infinite opacity "
             "logits or log-scales."
         )

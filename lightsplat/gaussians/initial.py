@@ -1,19 +1,29 @@
 """The Gaussians that training starts from, in the training frame."""
 
+import math
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightsplat._log import log, warn
 from lightsplat.data.scene import Frame, Scene, View
 from lightsplat.errors import InputError
+from lightsplat.formats import load_splats
+from lightsplat.formats.mending import drawable
 from lightsplat.rendering.geometry import SH_CONSTANT
 
 _NEIGHBOURS = 3
 _OPACITY = 0.1
+_SOURCE_VIEWS = 200  # at most, for a random start
+_CARVING_VIEWS, _OVERSAMPLING = 40, 10
 # In scene sizes. Nearer a camera than this, a point would fill its view or be culled.
 _CAMERA_CLEARANCE = 0.02
 _MIN_SCALE, _MAX_SCALE = 1e-5, 0.05
+# For Gaussians from a file. Beyond these they look the same, and the guards would object.
+_MAX_LOGIT, _FLATTEST = 15.0, 1e-12
 
 
 def usable_points(scene: Scene, frame: Frame) -> tuple[Tensor, Tensor]:
@@ -34,17 +44,24 @@ def usable_points(scene: Scene, frame: Frame) -> tuple[Tensor, Tensor]:
 def random_points(
     views: list[View], frame: Frame, depth: float, count: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Points [count, 3] on the rays of random pixels, around `depth`, in those pixels' colours."""
-    points, colors = [], []
+    """Points [count, 3] around `depth` on the rays of random solid pixels, and their colours."""
+    points, colors, views = [], [], views[:: 1 + len(views) // _SOURCE_VIEWS]
     for index, view in enumerate(views):
         share = len(range(index, count, len(views)))
-        height, width, _ = view.image.shape
+        (image, alpha, mask), (width, height) = view.photo.load(), view.size
         x, y, z = torch.rand(3, share, generator=generator, dtype=torch.float64)
-        pixels = torch.stack([x * width, y * height, torch.ones_like(x)], -1)
+        x, y = x * width, y * height
+        if alpha is not None or mask is not None:
+            solid = torch.ones(height, width, dtype=torch.bool) if alpha is None else alpha > 127
+            spots = (solid if mask is None else solid & mask).nonzero()
+            if len(spots):
+                spots = spots[torch.randint(len(spots), (share,), generator=generator)]
+                x, y = spots[:, 1] + x.frac(), spots[:, 0] + y.frac()
+        pixels = torch.stack([x, y, torch.ones_like(x)], -1)
         in_camera = pixels @ view.K.inverse().T * (depth * 2 ** (2 * z - 1))[:, None]
         to_world = frame.viewmat_to_training(view.viewmat).inverse()
         points.append(in_camera @ to_world[:3, :3].T + to_world[:3, 3])
-        colors.append(view.image[pixels[:, 1].long(), pixels[:, 0].long()])
+        colors.append(image[y.long(), x.long()])
     return torch.cat(points).float(), torch.cat(colors).float() / 255
 
 
@@ -71,9 +88,53 @@ def starting_points(
             return points[chosen], colors[chosen]
         log.info("The capture has too few distinct points, so training starts from random ones.")
     count = random_count if max_count is None else min(random_count, max_count)
-    return random_points(
-        train_views, frame, scene.viewing_distance() / frame.scale, count, generator
-    )
+    depth = scene.viewing_distance() / frame.scale
+    if train_views[0].photo.load().alpha is None:
+        return random_points(train_views, frame, depth, count, generator)
+    points, colors = random_points(train_views, frame, depth, _OVERSAMPLING * count, generator)
+    inside = _within_silhouettes(points, train_views, frame).nonzero()[:, 0]
+    pool = inside if len(inside) > count // 10 else torch.arange(len(points))
+    chosen = pool[torch.randperm(len(pool), generator=generator)[:count]]
+    return points[chosen], colors[chosen]
+
+
+def _within_silhouettes(points: Tensor, views: list[View], frame: Frame) -> Tensor:  # [P]
+    """Whether few of the views see through each point, as those that see it at all go."""
+    seen, through = torch.zeros(2, len(points))
+    for view in views[:: 1 + len(views) // _CARVING_VIEWS]:
+        if (alpha := view.photo.load().alpha) is None:
+            continue
+        projection = (view.K @ frame.viewmat_to_training(view.viewmat)[:3]).float()
+        rays = points @ projection[:, :3].T + projection[:, 3]
+        pixels, size = rays[:, :2] / rays[:, 2:], torch.tensor(view.size)
+        visible = (rays[:, 2] > 0) & ((pixels >= 0) & (pixels < size)).all(-1)
+        x, y = pixels[visible].long().unbind(-1)
+        seen += visible
+        through[visible] += alpha[y, x] == 0
+    return (through <= seen / 20) & (seen >= seen.max() / 4)
+
+
+def splats_from_file(
+    path: Path, frame: Frame, sh_degree: int, max_count: int | None
+) -> dict[str, Tensor]:
+    """Those that can be drawn, at `sh_degree`. The file is in the capture's coordinates."""
+    splats = frame.splats_to_training(drawable(load_splats(path), path))
+    count, rest = len(splats["means"]), (sh_degree + 1) ** 2 - 1
+    if splats["shN"].shape[1] > rest:
+        log.info(f"The colours of {path} are cut to `sh_degree`={sh_degree}.")
+    splats["shN"] = pad(splats["shN"][:, :rest], (0, 0, 0, max(0, rest - splats["shN"].shape[1])))
+    splats["opacities"] = splats["opacities"].clamp(-_MAX_LOGIT, _MAX_LOGIT)
+    splats["scales"] = splats["scales"].clamp(min=math.log(_FLATTEST))
+    if max_count is not None and count > max_count:
+        log.info(f"Starting from {max_count:,} of {count:,} Gaussians, to fit max_gaussians.")
+        cover = splats["opacities"].sigmoid().log() + splats["scales"].topk(2).values.sum(-1)
+        kept = cover.topk(max_count).indices.sort().values
+        splats = {name: tensor[kept] for name, tensor in splats.items()}
+    return {name: tensor.contiguous() for name, tensor in splats.items()}
+
+
+def base_colors(sh0: Tensor) -> Tensor:  # [N, 3], in [0, 1]
+    return (sh0[:, 0] * SH_CONSTANT + 0.5).clamp(0, 1)
 
 
 def checked_points(points: Tensor, colors: Tensor) -> tuple[Tensor, Tensor]:

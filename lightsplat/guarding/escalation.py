@@ -27,6 +27,7 @@ class Verdict:
     skipped: bool = False
     suspect_state: bool = False
     culled: bool = False
+    much_culled: bool = False
     high_loss: float | None = None
     collapse: Symptom | None = None
     rate_jump: str | None = None
@@ -77,8 +78,9 @@ class Escalation:
         if verdict.collapse is not None and not ruined:
             incidents.append(self._diagnoser.incident(verdict.collapse, Origin("population")))
 
-        self._calm = 0 if verdict.skipped or ruined else self._calm + 1
-        self._setbacks += ruined or (mended and verdict.skipped)
+        lost = verdict.skipped or (mended and verdict.much_culled)
+        self._calm = 0 if lost or ruined else self._calm + 1
+        self._setbacks += ruined or (mended and lost)
         if self._setbacks and self._calm >= self._recovery.interval:
             self._setbacks = 0
         if not verdict.skipped or ruined:

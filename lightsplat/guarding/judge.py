@@ -76,6 +76,7 @@ class Judge:
         if overflowed:
             run.memory.log.counts["scaler_overflows"] += 1
         verdict.culled |= any(reading.culled)
+        verdict.much_culled |= reading.much_culled
         verdict.suspect_state |= bool(symptom or verdict.culled or reading.bad_state)
 
         if symptom is not None or high or (reading.much_culled and policy.watches_state):

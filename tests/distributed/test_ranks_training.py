@@ -16,6 +16,7 @@ from support.training import count, fit, psnr, small_data, trainer
 
 from lightsplat import SplatModule, load_splats
 from lightsplat.callbacks import DensificationScheduler, GradientClamp, SplatExporter
+from lightsplat.data.pixels import Pixels
 from lightsplat.distributed.layout import Layout
 from lightsplat.errors import InputError, LightsplatWarning, UnsupportedError
 
@@ -59,7 +60,7 @@ class FirstStep(L.Callback):
 
 def mixed_sizes(data):
     def cropped(view, cut):
-        return dataclasses.replace(view, image=view.image[: 36 - cut, : 48 - 2 * cut])
+        return dataclasses.replace(view, photo=Pixels(view.image[: 36 - cut, : 48 - 2 * cut]))
 
     views = [cropped(view, index % 5) for index, view in enumerate(data.scene.views)]
     data.scene = dataclasses.replace(data.scene, views=views)

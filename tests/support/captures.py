@@ -1,7 +1,10 @@
-"""Scenes written to disk as COLMAP text models."""
+"""Scenes written to disk as captures."""
 
 import dataclasses
+import json
 
+import numpy as np
+import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
@@ -27,6 +30,43 @@ def write_capture(folder, scene, *, camera=None, model_folder="sparse/0"):
         "".join(f"{i} {_numbers(*p)} {r} {g} {b} 0\n" for i, (p, (r, g, b)) in enumerate(points, 1))
     )
     return folder
+
+
+def write_transforms(folder, scene, edit=lambda contents: None, name="transforms.json"):
+    """As nerfstudio does. `edit` may change the contents first."""
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    (width, height), K = scene.views[0].size, scene.views[0].K.tolist()
+    contents = {"w": width, "h": height, "fl_x": K[0][0], "fl_y": K[1][1]}
+    contents |= {"cx": K[0][2], "cy": K[1][2], "frames": []}
+    for view in reversed(scene.views):
+        pose = view.viewmat.inverse() * torch.tensor([1, -1, -1, 1])
+        file = f"images/{view.name}.png"
+        contents["frames"].append({"file_path": file, "transform_matrix": pose.tolist()})
+        Image.fromarray(view.image.numpy()).save(folder / file)
+    edit(contents)
+    (folder / name).write_text(json.dumps(contents))
+    return folder
+
+
+def write_points(path, points, colors, text=False):
+    properties = [f"double {n}" for n in "xyz"] + [f"uchar {n}" for n in ("red", "green", "blue")]
+    header = ["ply", f"format {'ascii' if text else 'binary_little_endian'} 1.0"]
+    header += [f"element vertex {len(points)}", *(f"property {each}" for each in properties)]
+    header += ["element face 0", "property list uchar int vertex_indices", "end_header\n"]
+    rows = list(zip(points.tolist(), colors.tolist(), strict=True))
+    body = np.array(rows, [("point", "<f8", 3), ("color", "u1", 3)]).tobytes()
+    if text:
+        body = "".join(f"{_numbers(*p)} {r} {g} {b}\n" for p, (r, g, b) in rows).encode()
+    path.write_bytes("\n".join(header).encode() + body)
+
+
+def assert_same_scene(loaded, scene, points=True):
+    for ours, original in zip(loaded.views, scene.views, strict=True):
+        assert torch.equal(ours.image, original.image)
+        pairs = ((ours.viewmat, ours.K), (original.viewmat, original.K))
+        torch.testing.assert_close(*pairs, atol=2e-6, rtol=0)
+    if points:
+        torch.testing.assert_close((loaded.points, loaded.colors), (scene.points, scene.colors))
 
 
 def _numbers(*values):

@@ -121,3 +121,11 @@ def assert_agrees(result, expected, *, images=1e-4, gradients=1e-3, skip=()):
     for name, gradient in expected.grads.items():
         if name not in skip:
             assert relative_error(result.grads[name], gradient) <= gradients, name
+
+
+def random_splats(count=6, rest=15):
+    """As `load_splats` gives them."""
+    generator = torch.Generator().manual_seed(0)
+    rows = {"means": [3], "quats": [4], "scales": [3], "opacities": [], "sh0": [1, 3]}
+    rows["shN"] = [rest, 3]
+    return {name: torch.randn(count, *row, generator=generator) for name, row in rows.items()}

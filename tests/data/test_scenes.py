@@ -6,24 +6,13 @@ import pycolmap
 import pytest
 import torch
 from PIL import Image
-from support.captures import write_capture
+from support.captures import assert_same_scene, write_capture
 
 from lightsplat import SceneDataModule
-from lightsplat.data.builtin import builtin_scene
-from lightsplat.data.images import read_photo
+from lightsplat.data.lenses import Lens, parameter_counts
 from lightsplat.data.loaders import shrink_batch
+from lightsplat.data.pixels import Pixels
 from lightsplat.errors import InputError, LightsplatWarning
-
-
-@pytest.fixture
-def scene():
-    whole = builtin_scene(2)
-    return dataclasses.replace(whole, views=whole.views[:10])
-
-
-@pytest.fixture
-def capture(tmp_path, scene):
-    return write_capture(tmp_path / "capture", scene)
 
 
 def test_the_builtin_scene_says_so_and_its_points_lie_on_its_photos(caplog):
@@ -39,12 +28,7 @@ def test_the_builtin_scene_says_so_and_its_points_lie_on_its_photos(caplog):
 def test_a_capture_loads_as_it_was_written(capture, scene):
     loaded = SceneDataModule(capture).scene
     assert [view.name for view in loaded.views] == [f"{view.name}.png" for view in scene.views]
-    for ours, original in zip(loaded.views, scene.views, strict=True):
-        assert torch.equal(ours.image, original.image)
-        torch.testing.assert_close(
-            (ours.viewmat, ours.K), (original.viewmat, original.K), atol=1e-6, rtol=0
-        )
-    torch.testing.assert_close((loaded.points, loaded.colors), (scene.points, scene.colors))
+    assert_same_scene(loaded, scene)
 
 
 @pytest.mark.parametrize(("every", "held_out"), [(8, [0, 8]), (3, [0, 3, 6, 9]), (0, [])])
@@ -83,7 +67,9 @@ def test_each_pixel_shows_the_ray_that_its_pinhole_says(
     width, height = 65 * on_disk, 49 * on_disk
     photo = ramp(camera.cam_from_img(pixel_centres(width, height) / on_disk))
     image = torch.from_numpy(photo.reshape(height, width, 3).round().astype(np.uint8))
-    scene = dataclasses.replace(scene, views=[dataclasses.replace(scene.views[0], image=image)])
+    scene = dataclasses.replace(
+        scene, views=[dataclasses.replace(scene.views[0], photo=Pixels(image))]
+    )
     write_capture(tmp_path, scene, camera=f"{model} 65 49 {' '.join(map(str, params))}")
 
     (view,) = SceneDataModule(tmp_path, downscale).scene.views
@@ -96,6 +82,32 @@ def test_each_pixel_shows_the_ray_that_its_pinhole_says(
     assert errors.max() < 3
 
 
+def test_every_model_with_a_pinhole_equivalent_is_undistorted():
+    models = {name for name, _ in parameter_counts().values()} - {"EQUIRECTANGULAR"}
+    assert len(models) >= 12
+    for model in models:
+        camera = pycolmap.Camera.create_from_model_id(1, pycolmap.CameraModelId(model), 70, 65, 49)
+        params = camera.params.copy()
+        params[camera.extra_params_idxs()] += 0.02
+        lens = Lens(model, 65, 49, tuple(params))
+        photo = ramp(lens.camera().cam_from_img(pixel_centres(65, 49))).reshape(49, 65, 3)
+        image = lens.undistort(Pixels(torch.from_numpy(photo.round().astype(np.uint8)))).image
+        K, size = lens.pinhole((65, 49))
+        expected = ramp((pixel_centres(*size) - K[:2, 2]) / K.diagonal()[:2])
+        assert np.abs(image.view(-1, 3).numpy() - expected).mean() < 0.4, model
+
+
+def test_pixels_that_undistortion_cannot_fill_are_masked():
+    lens = Lens("SIMPLE_RADIAL", 64, 48, (6, 32, 24, 30))  # so strong that no view is whole
+    image, _, mask = lens.undistort(Pixels(torch.zeros(48, 64, 3, dtype=torch.uint8)))
+    K, size = lens.pinhole((64, 48))
+    rays = np.c_[(pixel_centres(*size) - K[:2, 2]) / K.diagonal()[:2], np.ones(mask.numel())]
+    sources = lens.camera().img_from_cam(rays)
+    assert mask.shape == image.shape[:2]
+    assert mask.flatten().tolist() == ((sources >= 0) & (sources <= (64, 48))).all(-1).tolist()
+    assert 0 < mask.float().mean() < 1
+
+
 def test_a_shrunk_batch_keeps_its_rays():
     rays = (pixel_centres(65, 49) - (30, 26)) / 70
     batch = {
@@ -106,20 +118,6 @@ def test_a_shrunk_batch_keeps_its_rays():
     K = small["K"][0].numpy()
     expected = ramp((pixel_centres(32, 24) - K[:2, 2]) / K.diagonal()[:2])
     np.testing.assert_allclose(small["image"].view(-1, 3), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("pixels", "expected"),
-    [
-        (np.full((2, 2), 0x8000, np.uint16), (128, 128, 128)),
-        (np.full((2, 2), 77, np.uint8), (77, 77, 77)),
-        (np.full((2, 2, 4), (200, 100, 0, 128), np.uint8), (100, 50, 0)),
-    ],
-    ids=["16-bit", "grey", "alpha"],
-)
-def test_photos_become_rgb(tmp_path, pixels, expected):
-    Image.fromarray(pixels).save(tmp_path / "a.png")
-    assert read_photo(tmp_path / "a.png").getpixel((0, 0)) == expected
 
 
 def test_the_largest_model_is_used(tmp_path, scene, caplog):
@@ -139,12 +137,25 @@ def test_missing_photos_are_named_and_left_out(capture):
     ("damage", "message"),
     [
         (lambda c: shutil.rmtree(c), "no folder"),
-        (lambda c: shutil.rmtree(c / "sparse"), "no COLMAP model"),
+        (lambda c: shutil.rmtree(c / "sparse"), "10 photos, compute .*lightsplat poses"),
         (lambda c: shutil.rmtree(c / "images"), "None of the model's 10 photos"),
         (lambda c: (c / "sparse/0/images.txt").write_text(""), "no posed images"),
-        (lambda c: (c / "sparse/0/points3D.txt").unlink(), "Cannot read the COLMAP model"),
+        (lambda c: (c / "sparse/0/cameras.txt").unlink(), "no .*cameras.bin or .txt"),
+        (lambda c: (c / "sparse/0/cameras.txt").write_text(""), "cameras.txt lacks camera 1"),
+        (
+            lambda c: (c / "sparse/0/cameras.txt").write_text("1 EQUIRECTANGULAR 96 72 96 72"),
+            "no pinhole",
+        ),
+        (
+            lambda c: (c / "sparse/0/cameras.txt").write_text("1 SIMPLE_PINHOLE 96 72 0 4 4"),
+            "positive focal",
+        ),
+        (lambda c: (c / "sparse/0/images.txt").write_text("1 1 0 0"), "images.txt: line 1"),
         (lambda c: (c / "images/view_04.png").write_bytes(b"junk"), "view_04.png"),
-        (lambda c: Image.new("RGB", (72, 96)).save(c / "images/view_04.png"), "04.png is 72x96"),
+        (
+            lambda c: Image.new("RGB", (72, 96)).save(c / "images/view_04.png"),
+            "04.png: it is 72x96",
+        ),
     ],
 )
 def test_a_broken_capture_gets_one_clear_error(capture, damage, message):

@@ -5,24 +5,11 @@ import gsplat
 import numpy as np
 import pytest
 import torch
-from support.scenes import CAPTURES
+from support.scenes import CAPTURES, random_splats
 
 from lightsplat import load_splats, save_splats
 from lightsplat.errors import InputError, LightsplatWarning
 from lightsplat.formats import ply
-
-
-def random_splats(count=6, rest=15):
-    generator = torch.Generator().manual_seed(0)
-    rows = {
-        "means": [3],
-        "quats": [4],
-        "scales": [3],
-        "opacities": [],
-        "sh0": [1, 3],
-        "shN": [rest, 3],
-    }
-    return {name: torch.randn(count, *row, generator=generator) for name, row in rows.items()}
 
 
 @pytest.mark.parametrize("rest", [0, 3, 8, 15])
@@ -77,7 +64,7 @@ def test_bad_rows_are_mended_or_dropped_and_counted():
 
 @pytest.mark.parametrize("fault", ["all NaN", "no rows", "full disk"])
 def test_a_failed_export_leaves_the_old_file(fault, monkeypatch):
-    def fill_disk(file, splats):
+    def fill_disk(file, *_):
         file.write(b"ply")
         raise OSError("No space left on device")
 
@@ -104,10 +91,14 @@ def test_far_coordinates_keep_their_precision():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b"vertex 6", b"vertex 6000000000000", "claims 6,000,000,000,000 Gaussians, but holds 6"),
-        (b"vertex 6", b"vertex -1", "not a binary PLY"),
+        (
+            b"vertex 6",
+            b"vertex 6000000000000",
+            "claims 6,000,000,000,000 vertex rows, but has room for 6",
+        ),
+        (b"vertex 6", b"vertex -1", "negative count"),
         (b"vertex 6", b"vertex six", "malformed"),
-        (b"binary_little_endian", b"ascii", "not a binary PLY"),
+        (b"binary_little_endian", b"ascii", "rows are malformed"),
         (b"float opacity", b"float alpha", "lacks opacity"),
         (b"float nx", b"float x", "malformed"),
         (b"float f_rest_44", b"float extra", "no whole SH degree"),

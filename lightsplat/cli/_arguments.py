@@ -1,0 +1,87 @@
+"""Arguments that several commands take."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightsplat.errors import InputError, require_number
+
+if TYPE_CHECKING:
+    from lightsplat.data.scene import Scene, View
+    from lightsplat.viewing.model import Model
+
+
+def parser_for(command: str, summary: str | None) -> argparse.ArgumentParser:
+    description = (summary or "").partition(": ")[2]
+    return argparse.ArgumentParser(prog=f"lightsplat {command}", description=description)
+
+
+def add_splats(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("splats", type=Path, help="a splat file, a checkpoint or a run's folder")
+
+
+def add_capture_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--downscale", type=float, help="divides the photos' size (default: over 1,600 pixels)")
+    add("--holdout-every", type=int, default=8, metavar="N", help="as in training (default: 8)")
+    add("--masks", default=True, metavar="FOLDER", help="where the masks are, if not in masks/")
+    add("--no-masks", dest="masks", action="store_false", help="ignore the masks")
+
+
+def add_look_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--background",
+        metavar="COLOUR",
+        help="black, white or R,G,B (default: as trained, or black)",
+    )
+    add("--antialiased", action="store_true", help="for a file that was trained so")
+
+
+def add_views(parser: argparse.ArgumentParser) -> None:
+    choices = ("held-out", "training", "all")
+    parser.add_argument("--views", choices=choices, default="held-out", help="(default: held-out)")
+
+
+def check_capture_options(options: argparse.Namespace) -> None:
+    require_number("--holdout-every", options.holdout_every, 0, whole=True)
+    if options.downscale is not None:
+        require_number("--downscale", options.downscale, 1)
+
+
+def scene_of(options: argparse.Namespace) -> "Scene":
+    from lightsplat.data.builtin import builtin_scene
+    from lightsplat.data.loading import load_scene
+
+    check_capture_options(options)
+    if str(options.capture) == "builtin" and not options.capture.exists():
+        return builtin_scene(options.downscale or 1)
+    return load_scene(options.capture.expanduser(), options.downscale, options.masks)
+
+
+def views_of(options: argparse.Namespace, scene: "Scene") -> list["View"]:
+    training, held_out = scene.split(options.holdout_every)
+    views = {"training": training, "held-out": held_out or training, "all": scene.views}
+    if not views[options.views]:
+        raise InputError("The capture has no such views. Pass `--views all`.")
+    return views[options.views]
+
+
+def model_of(options: argparse.Namespace, scene: "Scene | None") -> "Model":
+    from lightsplat.data.backgrounds import scoring_color
+    from lightsplat.viewing.model import open_model
+
+    model = open_model(options.splats, None if scene is None else scene.normalised_frame())
+    if (background := options.background) is not None:
+        try:
+            background = [float(part) for part in background.split(",")]
+        except ValueError:
+            background = options.background
+        model = replace(model, background=scoring_color(background))
+    return replace(model, antialiased=model.antialiased or options.antialiased)
+
+
+def refuse_to_overwrite(path: Path, allowed: bool) -> None:
+    if not allowed and (path.is_file() or (path.is_dir() and any(path.iterdir()))):
+        raise InputError(f"{path} already exists. Choose another name, or pass `--overwrite`.")

@@ -1,0 +1,31 @@
+"""`lightsplat export`: convert a checkpoint or a splat file to the format of OUT's extension."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightsplat.cli import _arguments
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = _arguments.parser_for("export", __doc__)
+    _arguments.add_splats(parser)
+    parser.add_argument("out", type=Path, help=".ply, .compressed.ply, .splat, .spz or .sog")
+    parser.add_argument("--sh-degree", type=int, choices=range(4), help="drop the higher bands")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT")
+    options = parser.parse_args(arguments)
+
+    from lightsplat.formats import format_of, load_splats, save_splats
+    from lightsplat.viewing.model import is_checkpoint, open_model, resolve
+
+    source, out = resolve(options.splats), options.out.expanduser()
+    format_of(out)
+    _arguments.refuse_to_overwrite(out, options.overwrite)
+    if is_checkpoint(source):
+        model = open_model(source)
+        splats = model.frame.splats_to_capture(model.splats)
+    else:
+        splats = load_splats(source)
+    if options.sh_degree is not None:
+        splats["shN"] = splats["shN"][:, : (options.sh_degree + 1) ** 2 - 1]
+    written = save_splats(splats, out)["written"]
+    print(f"Wrote {written:,} Gaussians to {out} ({out.stat().st_size / 1e6:,.2f} MB).")

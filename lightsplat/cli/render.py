@@ -1,0 +1,101 @@
+"""`lightsplat render`: colour and depth from a capture's cameras, or a video on a smooth path."""
+
+import argparse
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from lightsplat._files import atomic_write
+from lightsplat.cli import _arguments
+from lightsplat.errors import InputError, require_number
+
+if TYPE_CHECKING:
+    from lightsplat.data.scene import Scene, View
+    from lightsplat.viewing.model import Model
+
+_ORBIT_SIZE, _ORBIT_DISTANCE = (1280, 720), 1.5  # the latter in scene sizes
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = _arguments.parser_for("render", __doc__)
+    add = parser.add_argument
+    _arguments.add_splats(parser)
+    add("capture", type=Path, nargs="?", help="its folder, or `builtin`; without, a video orbits")
+    add("-o", "--out", type=Path, required=True, help="a folder; or a .mp4, .webp or .gif file")
+    _arguments.add_views(parser)
+    add("--seconds", type=float, default=15, help="the video's length (default: 15)")
+    add("--fps", type=float, default=30, help="its frames a second (default: 30)")
+    add("--overwrite", action="store_true", help="replace what is at OUT")
+    _arguments.add_capture_options(parser)
+    _arguments.add_look_options(parser)
+    options = parser.parse_args(arguments)
+    require_number("--seconds", options.seconds, 0, 3600)
+    require_number("--fps", options.fps, 1, 240)
+
+    from lightsplat.viewing.pictures import VIDEO_EXTENSIONS
+
+    out = options.out = options.out.expanduser()
+    is_video = out.suffix.lower() in (*VIDEO_EXTENSIONS, ".mov", ".avi", ".mkv", ".webm")
+    _arguments.refuse_to_overwrite(out, options.overwrite)
+    if options.capture is None and not is_video:
+        raise InputError("Images need a capture's cameras. Give one, or a video's name as `--out`.")
+    scene = None if options.capture is None else _arguments.scene_of(options)
+    model = _arguments.model_of(options, scene).on_best_device()
+    if scene is None or is_video:
+        _write_video(model, scene, options)
+    else:
+        _write_images(model, _arguments.views_of(options, scene), out)
+
+
+def _stems(views: list["View"]) -> list[str]:
+    """A file name for each view, which no name in a capture can lead out of the folder."""
+    paths = [PurePosixPath(view.name) for view in views]
+    stems = [
+        "_".join(filter(lambda part: part.strip("./"), (*p.parts[:-1], p.stem))) for p in paths
+    ]
+    stems = [stem.replace(":", "")[-200:] for stem in stems]
+    uses = Counter(stem.casefold() for stem in stems)
+    return [s if s and uses[s.casefold()] == 1 else f"{s}.{i}" for i, s in enumerate(stems)]
+
+
+def _write_images(model: "Model", views: list["View"], folder: Path) -> None:
+    import numpy as np
+    from tqdm import tqdm
+
+    from lightsplat.viewing.pictures import save_picture, shade_depth
+
+    for view, stem in zip(tqdm(views, "Rendering", disable=None), _stems(views), strict=True):
+        color, alpha, depth = model.render(view.viewmat, view.K, view.size)
+        save_picture(color, folder / "color" / f"{stem}.png")
+        save_picture(shade_depth(depth, alpha), folder / "depth" / f"{stem}.png")
+        with atomic_write(folder / "depth" / f"{stem}.npy") as file:
+            np.save(file, depth.cpu().numpy())
+    print(f"Wrote {len(views)} views to {folder / 'color'} and {folder / 'depth'}.")
+
+
+def _write_video(model: "Model", scene: "Scene | None", options: argparse.Namespace) -> None:
+    import torch
+    from tqdm import tqdm
+
+    from lightsplat.gaussians.faults import scene_size
+    from lightsplat.viewing import paths
+    from lightsplat.viewing.pictures import save_video
+
+    count = max(2, round(options.seconds * options.fps))
+    if scene is None:
+        means = model.frame.splats_to_capture(model.splats)["means"].cpu()
+        viewmats = paths.around(means.median(0).values, _ORBIT_DISTANCE * scene_size(means), count)
+        width, height = (max(2, int(side / (options.downscale or 1))) for side in _ORBIT_SIZE)
+        focal = 1.2 * height
+    else:
+        cameras = torch.stack([view.viewmat for view in scene.views])
+        viewmats = paths.through(cameras, scene.viewing_distance(), count)
+        (width, height), focal = scene.views[0].size, float(scene.views[0].K[0, 0])
+    size = (width + width % 2, height + height % 2)
+    K = torch.tensor([[focal, 0, size[0] / 2], [0, focal, size[1] / 2], [0, 0, 1]])
+    frames = (
+        model.render(viewmat, K, size)[0] for viewmat in tqdm(viewmats, "Rendering", disable=None)
+    )
+    save_video(frames, size, options.out, options.fps)
+    print(f"Wrote {count} frames of {size[0]}x{size[1]} to {options.out}.")

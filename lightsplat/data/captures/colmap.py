@@ -1,0 +1,105 @@
+"""COLMAP models, binary or text.
+
+Models with rigs and frames also store each image's own pose, so those two files are not needed.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightsplat._log import log
+from lightsplat.data.captures import colmap_binary, colmap_text
+from lightsplat.data.captures.capture import Capture, Cloud, Shot, Sightings
+from lightsplat.data.captures.colmap_records import ImageRecord
+from lightsplat.data.captures.finding import scaled_copies
+from lightsplat.errors import InputError
+from lightsplat.formats.limits import reading
+from lightsplat.formats.ply import read_points
+
+_PARSERS = {".bin": colmap_binary, ".txt": colmap_text}
+
+
+def model_at(folder: Path) -> list[Path]:
+    """The folder, if it holds any part of a model."""
+    names = [f"{part}{suffix}" for part in ("cameras", "images") for suffix in _PARSERS]
+    return [folder] if any((folder / name).is_file() for name in names) else []
+
+
+def models_in(sparse: Path) -> list[Path]:
+    return [model for folder in (sparse, *sorted(sparse.glob("*"))) for model in model_at(folder)]
+
+
+def _file(model: Path, part: str) -> Path | None:
+    return next((path for s in _PARSERS if (path := model / f"{part}{s}").is_file()), None)
+
+
+def _parse(model: Path, part: str) -> Any:
+    if (path := _file(model, part)) is None:
+        raise InputError(f"There is no {model / part}.bin or .txt. Copy the whole model again.")
+    with reading(path), np.errstate(all="ignore"):
+        return getattr(_PARSERS[path.suffix], f"read_{part.lower()}")(path)
+
+
+def read_cloud(model: Path) -> tuple[np.ndarray, Cloud]:
+    """The points' ids [P], rising, and the points."""
+    ids, cloud = np.zeros(0), Cloud.empty()
+    if _file(model, "points3D"):
+        ids, cloud = _parse(model, "points3D")
+    if len(ids):
+        order = ids.argsort(kind="stable")
+        return ids[order], Cloud(cloud.points[order], cloud.colors[order])
+    for path in (model / "points3D.ply", *sorted(model.glob("*.ply"))):
+        if path.is_file():
+            with reading(path):
+                return ids, Cloud(*read_points(path))
+    return ids, Cloud.empty()
+
+
+def largest(models: list[Path]) -> tuple[Path, list[ImageRecord]]:
+    images = {model: _parse(model, "images") for model in models}
+    model = max(models, key=lambda path: len(images[path]))
+    if not images[model]:
+        raise InputError(f"{_file(model, 'images')} has no posed images. Reconstruct again.")
+    if len(models) > 1:
+        log.info(f"Using {model}, the largest of {len(models)} models.")
+    return model, images[model]
+
+
+def read(folder: Path, models: list[Path]) -> Capture:
+    model, images = largest(models)
+    lenses = _parse(model, "cameras")
+    ids, cloud = read_cloud(model)
+    has_folder = bool(scaled_copies(folder, "images"))
+
+    def shot(image: ImageRecord) -> Shot:
+        if image.camera not in lenses:
+            raise InputError(
+                f"{_file(model, 'cameras')} lacks camera {image.camera}, which {image.name!r} "
+                "uses. Copy the whole model again."
+            )
+        name, sightings = image.name.replace("\\", "/"), None
+        if len(ids) and len(image.point_ids):
+            rows = ids.searchsorted(image.point_ids).clip(max=len(ids) - 1)
+            known = ids[rows] == image.point_ids
+            sightings = Sightings(image.pixels[known], rows[known])
+        rooted = name.startswith(("/", "../")) or name[1:3] == ":/"
+        rooted |= name.startswith("images/") and not (folder / "images" / "images").is_dir()
+        file = f"images/{name}" if has_folder and not rooted else name
+        return Shot(
+            name, file, _viewmat(image), lambda _: lenses[image.camera], sightings=sightings
+        )
+
+    shots = sorted(map(shot, images), key=lambda each: each.name)
+    return Capture(folder, f"the COLMAP model in {model}", shots, cloud)
+
+
+def _viewmat(image: ImageRecord) -> np.ndarray | None:
+    from scipy.spatial.transform import Rotation
+
+    w, x, y, z = image.pose[:4]
+    if not (np.abs(image.pose).max() < 1e15 and 0.9 < np.linalg.norm(image.pose[:4]) < 1.1):
+        return None
+    viewmat = np.eye(4)
+    viewmat[:3, :3], viewmat[:3, 3] = Rotation.from_quat([x, y, z, w]).as_matrix(), image.pose[4:]
+    return viewmat

@@ -1,0 +1,113 @@
+"""From the names in a model to files, across the changes that copying a capture brings."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from lightsplat.data.pixels import EXTENSIONS
+from lightsplat.errors import InputError
+
+_MAX_DEPTH = 8
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def child(folder: Path, name: str) -> Path:
+    """`folder / name`, in whatever case it has on disk."""
+    if not os.path.exists(folder / name) and folder.is_dir():  # noqa: PTH110 (it takes any name)
+        return next(
+            (p for p in folder.iterdir() if _folded(p.name) == _folded(name)), folder / name
+        )
+    return folder / name
+
+
+def list_images(folder: Path, depth: int = _MAX_DEPTH) -> list[Path]:
+    """In `folder` and so many levels under it, without hidden files."""
+    found = []
+    for root, folders, files in os.walk(folder, followlinks=True):
+        deeper = len(Path(root).relative_to(folder).parts) < depth
+        folders[:] = [name for name in folders if deeper and not name.startswith(".")]
+        found += [Path(root, f) for f in files if f[0] != "." and f.lower().endswith(EXTENSIONS)]
+    return sorted(found)
+
+
+def split_name(folder: Path, file: str) -> tuple[str, str]:
+    """A file's top folder, or ".", and the rest. Another machine's path is cut to what is here."""
+    parts = PurePosixPath(file.replace("\\", "/")).parts
+    if parts and (parts[0] == "/" or re.fullmatch("[A-Za-z]:", parts[0])):
+        here = [i for i, part in enumerate(parts[1:-1], 1) if os.path.isdir(folder / part)]  # noqa: PTH112
+        if here or not os.path.isfile(file):  # noqa: PTH113
+            parts = parts[here[-1] :] if here else ("images", parts[-1])
+    ups = next((i for i, part in enumerate(parts) if part != ".."), 0)
+    return (
+        ("/".join(parts[: ups + 1]), "/".join(parts[ups + 1 :]))
+        if len(parts) > ups + 1
+        else (".", "/".join(parts))
+    )
+
+
+def scaled_copies(folder: Path, top: str) -> dict[int, Path]:
+    """`images` and its smaller copies `images_2`, `images_4`..., by how much smaller they are."""
+    copies = {1: child(folder, top)}
+    if folder.is_dir():
+        for path in folder.iterdir():
+            if match := re.fullmatch(rf"{re.escape(_folded(top))}_([1-9]\d*)", _folded(path.name)):
+                copies[int(match[1])] = path
+    return {factor: path for factor, path in copies.items() if os.path.isdir(path)}  # noqa: PTH112
+
+
+def _stem(name: str) -> str:
+    name = _folded(name)
+    return name.rpartition(".")[0] if name.endswith(EXTENSIONS) else name
+
+
+class Finder:
+    """Finds image files under one folder, despite another case, extension or subfolder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def _index(self) -> dict[tuple[int, str], list[Path]]:
+        index = defaultdict(list)
+        for path in list_images(self.folder):
+            for key in enumerate(self._keys(path.relative_to(self.folder).as_posix())):
+                index[key].append(path)
+        return index
+
+    @staticmethod
+    def _keys(name: str) -> list[str]:
+        """From the strictest to the loosest."""
+        return [_folded(name), _stem(name), _stem(name.rpartition("/")[2])]
+
+    def candidates(self, name: str) -> tuple[int, list[Path]]:
+        """How loose the best match is, and the files that match so well."""
+        if os.path.isfile(self.folder / name):  # noqa: PTH113
+            return -1, [self.folder / name]
+        keys = enumerate(self._keys(name))
+        return next(((key[0], self._index[key]) for key in keys if key in self._index), (9, []))
+
+    def find_all(self, names: Sequence[str]) -> list[Path | None]:
+        """No file is given to one name if it fits another as well or better."""
+        matches = {name: self.candidates(name) for name in names}
+        claims = Counter(
+            (path, looseness) for looseness, paths in matches.values() for path in paths
+        )
+        found: dict[str, Path | None] = {}
+        for name, (looseness, paths) in matches.items():
+            paths = [
+                p for p in paths if not any(claims[p, other] for other in range(-1, looseness))
+            ]
+            if len(paths) > 1:
+                raise InputError(
+                    f"The model's {name!r} could be {paths[0]} or {paths[1]}. Give the right one "
+                    "exactly that name."
+                )
+            found[name] = paths[0] if paths and claims[paths[0], looseness] == 1 else None
+        return [found[name] for name in names]

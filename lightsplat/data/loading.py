@@ -1,0 +1,41 @@
+"""From a capture's folder to a scene."""
+
+from pathlib import Path
+
+from lightsplat._log import log, warn
+from lightsplat.data.captures import read_capture
+from lightsplat.data.photos import preload
+from lightsplat.data.scene import Scene
+from lightsplat.data.survey import listed, survey
+from lightsplat.errors import InputError
+
+
+def load_scene(
+    path: Path, downscale: float | None, masks: bool | str = True, budget: float | None = None
+) -> Scene:
+    """With a `budget` in bytes, photos are kept within it, and all are checked. Without one, none
+    is decoded until it is needed."""
+    found = survey(read_capture(path), downscale, masks)
+    if found.errors:
+        others = len(found.errors) - 1
+        more = f" `lightsplat check` lists {others:,} more such problems." if others else ""
+        raise InputError(found.errors[0] + more)
+    for message in found.warnings:
+        warn(message)
+    photos = [photo for _, photo in found.photos]
+    streamed = 0 if budget is None else preload(photos, budget)
+    scene, (width, height) = found.scene(), photos[0].size
+    log.info(
+        f"Read {found.capture.description}: {len(photos)} photos, the first at {width}x{height}, "
+        f"and {len(scene.points):,} points."
+    )
+    if streamed:
+        needed = sum(photo.bytes_in_memory for photo in photos) / 1e9
+        log.info(
+            f"{streamed} photos will stream from disk. `cache_gb={needed:.2g}` holds about all."
+        )
+    if blank := [view.name for view in scene.views if view.blank]:
+        if len(blank) == len(photos):
+            raise InputError("The masks hide every pixel. They must be white where a photo counts.")
+        warn(f"Going on without {len(blank)} photos whose masks hide everything: {listed(blank)}")
+    return scene

@@ -1,0 +1,114 @@
+"""Image files to 8-bit pixels at the training size."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from lightsplat.errors import InputError
+
+Size = tuple[int, int]  # width and height
+
+EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".avif")
+
+# Pillow refuses from 179 million pixels on, and warns from half that, which cameras now reach.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
+
+
+class Pixels(NamedTuple):
+    image: Tensor  # [H, W, 3], uint8, over black
+    alpha: Tensor | None = None  # [H, W], uint8
+    mask: Tensor | None = None  # [H, W], true where a pixel counts
+
+    @property
+    def size(self) -> Size:
+        return self.image.shape[1], self.image.shape[0]
+
+    def load(self) -> "Pixels":
+        return self
+
+
+class Header(NamedTuple):
+    size: Size  # as stored
+    orientation: int  # EXIF's: 1 is upright, and 5 to 8 swap the sides
+    transparent: bool
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the image {path}: {error}. Replace or remove it.") from error
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path) as image:
+        # A PNG would be decoded whole in search of EXIF that is not in its header.
+        exif = {} if image.format == "PNG" and "exif" not in image.info else image.getexif()
+        orientation = exif.get(ExifTags.Base.Orientation)
+        orientation = next((known for known in range(2, 9) if known == orientation), 1)
+        return Header(image.size, orientation, image.has_transparency_data)
+
+
+def check_whole(path: Path) -> None:
+    """Decodes it as cheaply as its format allows."""
+    with _opened(path) as image:
+        image.draft("L", (1, 1))
+        image.load()
+
+
+def _as_8_bit(image: Image.Image, upright: bool) -> Image.Image:
+    image = ImageOps.exif_transpose(image) if upright else image
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+    if image.mode == "F":
+        return Image.fromarray(
+            np.rint(np.nan_to_num(np.asarray(image)).clip(0, 1) * 255).astype(np.uint8)
+        )
+    return image
+
+
+def read_photo(path: Path, size: Size, upright: bool = False) -> Pixels:
+    """`upright` applies the file's EXIF orientation."""
+    with _opened(path) as file:
+        image = _as_8_bit(file, upright)
+        if not image.has_transparency_data:
+            return Pixels(resize(image if image.mode == "RGB" else image.convert("RGB"), size))
+        # Multiplied before resizing, or the colour under transparent pixels would bleed in.
+        planes = resize(image.convert("RGBA").convert("RGBa"), size)
+    alpha = planes[..., 3].contiguous()
+    return Pixels(planes[..., :3].minimum(planes[..., 3:]), None if alpha.min() == 255 else alpha)
+
+
+def read_mask(path: Path, size: Size, orientation: int = 1) -> Tensor | None:  # [H, W]
+    """True where no black or transparent pixel of the file falls. None if that is everywhere."""
+    with _opened(path) as file:
+        if orientation != 1:
+            file.getexif()[ExifTags.Base.Orientation] = orientation
+        image = ImageOps.exif_transpose(file) if orientation != 1 else file
+        if image.mode not in ("1", "L", "F") and not image.mode.startswith("I"):
+            black = Image.new("RGBA", image.size, "black")
+            image = Image.alpha_composite(black, image.convert("RGBA")).convert("L")
+        ignored = np.asarray(image) <= (127 if file.format == "JPEG" else 0)  # JPEG's black rings
+    touched = Image.fromarray(ignored.astype(np.float32)).resize(size, Image.Resampling.BOX)
+    return torch.from_numpy(np.asarray(touched) == 0) if ignored.any() else None
+
+
+def scaled_size(size: Size, downscale: float) -> Size:
+    return max(1, int(size[0] / downscale)), max(1, int(size[1] / downscale))
+
+
+def resize(image: Image.Image, size: Size) -> Tensor:  # [H, W, C], uint8
+    if image.size != size:
+        # Pillow's box filter is an exact area average only for whole ratios.
+        whole = image.width % size[0] == 0 and image.height % size[1] == 0
+        image = image.resize(size, Image.Resampling.BOX if whole else Image.Resampling.LANCZOS)
+    return torch.from_numpy(np.array(image))

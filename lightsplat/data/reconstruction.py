@@ -1,0 +1,169 @@
+"""From plain photographs to a COLMAP capture, through pycolmap."""
+
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pycolmap
+import torch
+from PIL import ExifTags, Image
+from tqdm import tqdm
+
+from lightsplat._log import warn
+from lightsplat.data.captures.finding import list_images
+from lightsplat.data.photos import in_parallel
+from lightsplat.data.pixels import check_whole, read_header
+from lightsplat.data.survey import MAX_SIDE, listed
+from lightsplat.errors import InputError, StorageError
+
+_MOST_FOR_ALL_PAIRS = 150
+_FEWEST_PHOTOS = 3
+ADVICE = (
+    "Each part of a still, textured subject should be sharp in several photos, taken from places "
+    "a step apart."
+)
+
+
+class Outcome(NamedTuple):
+    photos: list[str]
+    placed: list[str]
+    points: int
+    reprojection_error: float
+
+
+def reconstruct(photos: Path, out: Path, matching: str, camera_model: str) -> Outcome:
+    """Fills `out` with `images/` and `sparse/0/`, and leaves nothing there if it fails."""
+    if not photos.is_dir():
+        raise InputError(f"There is no folder {photos}. Give one that holds photographs.")
+    photos = photos / "images" if (photos / "images").is_dir() else photos
+    names, in_place = _readable(photos), photos.resolve() == (out / "images").resolve()
+    for taken in (out / "sparse", *([] if in_place else [out / "images"])):
+        if taken.exists():
+            raise InputError(f"{taken} already exists. Choose another OUT, or remove it.")
+    if matching == "auto":
+        matching = "exhaustive" if len(names) <= _MOST_FOR_ALL_PAIRS else "sequential"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".poses-", dir=out) as scratch, _quiet_colmap():
+            work = Path(scratch)
+            model = _largest_model(photos, names, work, matching, camera_model)
+            (work / "result" / "0").mkdir(parents=True)
+            model.write(work / "result" / "0")
+            if not in_place:
+                for name in names:
+                    _link_or_copy(photos / name, work / "images" / name)
+                (work / "images").rename(out / "images")
+            (work / "result").rename(out / "sparse")
+    except OSError as error:
+        raise StorageError(f"Cannot write to {out}: {error}. Choose another OUT.") from error
+    placed = sorted(image.name for image in model.images.values() if image.has_pose)
+    return Outcome(names, placed, model.num_points3D(), model.compute_mean_reprojection_error())
+
+
+def _readable(photos: Path) -> list[str]:
+    def is_whole(path: Path) -> bool:
+        try:
+            check_whole(path)
+        except InputError as error:
+            warn(f"{error} It is left out.")
+            return False
+        return True
+
+    paths = [p for p in list_images(photos) if p.relative_to(photos).parts[0] != "masks"]
+    whole = [path for path, good in zip(paths, in_parallel(is_whole, paths), strict=True) if good]
+    if others := [
+        p.name for p in photos.iterdir() if p.suffix.lower() in (".heic", ".dng", ".mp4", ".mov")
+    ]:
+        warn(f"These are left out. Convert them to JPEG to use them: {listed(others)}")
+    if len(whole) < _FEWEST_PHOTOS:
+        raise InputError(f"{photos} has {len(whole)} photos that can be read. Give at least three.")
+    return [path.relative_to(photos).as_posix() for path in whole]
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+@contextmanager
+def _quiet_colmap() -> Iterator[None]:
+    level, pycolmap.logging.minloglevel = pycolmap.logging.minloglevel, int(pycolmap.logging.FATAL)
+    try:
+        yield
+    finally:
+        pycolmap.logging.minloglevel = level
+
+
+def _bar(title: str, total: int | None, unit: str) -> Any:
+    return tqdm(desc=title, total=total, unit=unit, mininterval=0.5 if os.isatty(2) else 10)
+
+
+@contextmanager
+def _watching(bar: Any, done: Callable[[], int]) -> Iterator[None]:
+    """For the stages that have no callback."""
+    finished = threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(0.5):
+            bar.update(done() - bar.n)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
+        bar.update(done() - bar.n)
+        bar.close()
+
+
+def _largest_model(photos: Path, names: list[str], work: Path, matching: str, model: str) -> Any:
+    path, threads = work / "database.db", torch.get_num_threads()
+    # Without EXIF, COLMAP would give each photo a camera of its own.
+    alike = len({read_header(photos / name).size for name in names}) == 1
+    shared = alike and len({_focal_length(photos / name) for name in names}) == 1
+    with closing(pycolmap.Database.open(path)) as database:
+        with _watching(_bar("Finding features", len(names), "photo"), database.num_images):
+            pycolmap.extract_features(
+                *(path, photos, names),
+                camera_mode=pycolmap.CameraMode.SINGLE if shared else pycolmap.CameraMode.AUTO,
+                reader_options={"camera_model": model},
+                extraction_options={"max_image_size": MAX_SIDE, "num_threads": threads},
+            )
+        pairs = len(names) * (len(names) - 1) // 2 if matching == "exhaustive" else None
+        with _watching(_bar("Matching", pairs, "pair"), database.num_matched_image_pairs):
+            getattr(pycolmap, f"match_{matching}")(path, matching_options={"num_threads": threads})
+
+    (work / "models").mkdir()
+    with _bar("Placing", len(names), "photo") as bar:
+
+        def restart() -> None:
+            bar.update(2 - bar.n)
+
+        models = pycolmap.incremental_mapping(
+            *(path, photos, work / "models"),
+            options={"num_threads": threads, "random_seed": 0, "min_model_size": _FEWEST_PHOTOS},
+            initial_image_pair_callback=restart,
+            next_image_callback=lambda: (bar.update(), None)[1],
+        )
+        best = max(models.values(), key=lambda each: each.num_reg_images(), default=None)
+        bar.update((0 if best is None else best.num_reg_images()) - bar.n)
+    if best is None or best.num_reg_images() < _FEWEST_PHOTOS:
+        raise InputError(f"The {len(names)} photos in {photos} could not be placed. {ADVICE}")
+    return best
+
+
+def _focal_length(path: Path) -> str:
+    with Image.open(path) as image:
+        exif = image.getexif()
+        focal = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.FocalLength)
+        return f"{exif.get(ExifTags.Base.Model)} {focal}"

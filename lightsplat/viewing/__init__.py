@@ -1,0 +1,1 @@
+"""Looking at finished Gaussians: from a checkpoint or a file to pictures and videos."""

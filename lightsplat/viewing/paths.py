@@ -1,0 +1,69 @@
+"""Smooth camera paths. A camera is a world-to-camera matrix [4, 4] in float64."""
+
+import math
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter1d
+from torch import Tensor
+from torch.nn.functional import normalize
+
+_MAX_STOPS = 300
+_SAMPLES = 2000
+_SMOOTHING = 0.02  # of the path's length
+_TURN_COST = 0.5  # how far one would rather move, in viewing distances, than turn by a radian
+
+
+def through(viewmats: Tensor, viewing_distance: float, frames: int) -> Tensor:  # [frames, 4, 4]
+    """Among the cameras [V, 4, 4] in a short tour, so that it stays where the scene was seen.
+
+    Photos come in any order, and need not surround anything, so no orbit would suit them all.
+    """
+    poses = viewmats[:: 1 + len(viewmats) // _MAX_STOPS].inverse().numpy()
+    centre = poses[:, :3, 3].mean(0)
+    weight = _TURN_COST * viewing_distance / math.sqrt(2)
+    stops = np.c_[poses[:, :3, 3] - centre, weight * poses[:, :3, :3].reshape(-1, 9)]
+    curve = _evenly(stops[_short_tour(stops)], _SAMPLES)
+    curve = _evenly(gaussian_filter1d(curve, _SMOOTHING * _SAMPLES, 0, mode="nearest"), frames)
+
+    left, _, right = np.linalg.svd(curve[:, 3:].reshape(-1, 3, 3))
+    left[:, :, 2] *= np.linalg.det(left @ right)[:, None]
+    return _viewmats(torch.from_numpy(left @ right).mT, torch.from_numpy(curve[:, :3] + centre))
+
+
+def around(centre: Tensor, distance: float, frames: int) -> Tensor:  # [frames, 4, 4]
+    """An orbit from a little above, where up is -y, as viewers of splat files assume."""
+    angles = torch.arange(frames, dtype=torch.float64) * (2 * math.pi / frames)
+    back = normalize(torch.stack([angles.sin(), torch.full_like(angles, -0.4), -angles.cos()], -1))
+    right = normalize(torch.linalg.cross(back, back.new_tensor([[0, 1, 0]])))
+    rotations = torch.stack([right, torch.linalg.cross(right, back), -back], 1)
+    return _viewmats(rotations, centre + distance * back)
+
+
+def _viewmats(rotations: Tensor, positions: Tensor) -> Tensor:
+    viewmats = torch.eye(4, dtype=torch.float64).repeat(len(positions), 1, 1)
+    viewmats[:, :3, :3], viewmats[:, :3, 3:] = rotations, -rotations @ positions[..., None]
+    return viewmats
+
+
+def _evenly(points: np.ndarray, count: int) -> np.ndarray:
+    """`count` points at equal distances along the line through `points` [P, D]."""
+    lengths = np.r_[0, np.linalg.norm(np.diff(points, axis=0), axis=-1).cumsum()]
+    wanted = np.linspace(0, lengths[-1], count)
+    return np.stack([np.interp(wanted, lengths, column) for column in points.T], -1)
+
+
+def _short_tour(stops: np.ndarray) -> np.ndarray:
+    """An open tour, by reversing stretches for as long as that shortens it."""
+    count = len(stops)
+    # One more stop, at no distance from any other, makes the tour a closed one.
+    gaps = np.pad(np.linalg.norm(stops[:, None] - stops, axis=-1), (0, 1))
+    tour = np.r_[count, np.arange(count), count]
+    for _ in range(10 * count):
+        a, b = tour[:-1], tour[1:]
+        gains = np.triu(gaps[a, b][:, None] + gaps[a, b] - gaps[a][:, a] - gaps[b][:, b], 2)
+        first, last = np.unravel_index(gains.argmax(), gains.shape)
+        if gains[first, last] <= 1e-9 * gaps.max():
+            break
+        tour[first + 1 : last + 1] = tour[last:first:-1]
+    return tour[1:-1]

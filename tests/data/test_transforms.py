@@ -1,0 +1,170 @@
+import dataclasses
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.captures import assert_same_scene, write_capture, write_points, write_transforms
+from support.damage import damaged, edits, read_or_refused
+
+from lightsplat import SceneDataModule
+from lightsplat.data.captures import read_capture, transforms
+from lightsplat.data.survey import survey
+from lightsplat.errors import InputError
+
+INTRINSICS = ("w", "h", "fl_x", "fl_y", "cx", "cy")
+APPLIED = torch.tensor([[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0]]).double()
+
+
+def per_frame(contents):
+    shared = {key: contents.pop(key) for key in INTRINSICS}
+    for frame in contents["frames"]:
+        frame |= shared
+
+
+def only_an_angle(contents):
+    shared = {key: contents.pop(key) for key in INTRINSICS}
+    contents["camera_angle_x"] = 2 * math.atan(shared["w"] / 2 / shared["fl_x"])
+
+
+def each(key, change):
+    return lambda contents: [
+        frame.update({key: change(frame[key])}) for frame in contents["frames"]
+    ]
+
+
+FORMS = {
+    "plain": lambda _: None,
+    "per frame": per_frame,
+    "only an angle": only_an_angle,
+    "numbers as text": lambda contents: contents.update(w="96.0", k1="0"),
+    "backslashes": each("file_path", lambda path: ".\\" + path.replace("/", "\\")),
+    "no extension": each("file_path", lambda path: f"./{path[:-4]}"),
+    "another machine's paths": each("file_path", lambda path: f"/data/scan/{path}"),
+    "three rows": each("transform_matrix", lambda rows: rows[:3]),
+    "scaled axes": each("transform_matrix", lambda rows: (np.array(rows) * (3, 3, 3, 1)).tolist()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, scene, form):
+    loaded = SceneDataModule(write_transforms(tmp_path, scene, FORMS[form])).scene
+    assert_same_scene(loaded, scene, points=False)
+    assert not len(loaded.points)
+
+
+@pytest.mark.parametrize(
+    ("extra", "model", "params"),
+    [
+        ({"k1": 0.1, "p2": 0.01}, "OPENCV", (0.1, 0, 0, 0.01)),
+        ({"k3": 0.1, "camera_model": "OPENCV"}, "FULL_OPENCV", (0, 0, 0, 0, 0.1, 0, 0, 0)),
+        ({"k4": 0.1, "camera_model": "OPENCV_FISHEYE"}, "OPENCV_FISHEYE", (0, 0, 0, 0.1)),
+        ({"k1": 0.1, "is_fisheye": True}, "OPENCV_FISHEYE", (0.1, 0, 0, 0)),
+    ],
+)
+def test_distortion(tmp_path, scene, extra, model, params):
+    write_transforms(tmp_path, scene, lambda contents: contents.update(extra))
+    lens = read_capture(tmp_path).shots[0].lens((96, 72))
+    assert (lens.model, lens.params[4:]) == (model, params)
+
+
+@pytest.mark.parametrize("points", ["with the poses", "as COLMAP had them", "in colmap/"])
+def test_cameras_and_points_agree_under_an_applied_transform(tmp_path, scene, points):
+    extra = {"applied_transform": APPLIED.tolist()}
+    original = scene.points @ APPLIED[:, :3]
+    if points == "in colmap/":
+        write_capture(tmp_path / "colmap", dataclasses.replace(scene, points=original))
+    else:
+        extra["ply_file_path"] = "sparse_pc.ply"
+        stored = scene.points if points == "with the poses" else original
+        write_points(tmp_path / "sparse_pc.ply", stored, scene.colors, text=True)
+    write_transforms(tmp_path, scene, lambda contents: contents.update(extra))
+    assert_same_scene(SceneDataModule(tmp_path).scene, scene)
+
+
+def names(views):
+    return [int(view.name[-6:-4]) for view in views]
+
+
+def test_the_blender_split_is_kept(tmp_path, scene):
+    for split, views in (("train", slice(3, 10)), ("val", slice(2, 3)), ("test", slice(2))):
+        part = dataclasses.replace(scene, views=scene.views[views])
+        write_transforms(tmp_path, part, name=f"transforms_{split}.json")
+    data = SceneDataModule(tmp_path)
+    assert (names(data.train_views), names(data.held_out_views)) == ([*range(3, 10)], [0, 1])
+    assert len(SceneDataModule(tmp_path, holdout_every=0).train_views) == 10
+
+
+def test_nerfstudios_split_is_kept(tmp_path, scene):
+    listed = {"val_filenames": ["./images/view_04.png"]}
+    data = SceneDataModule(write_transforms(tmp_path, scene, lambda c: c.update(listed)))
+    assert (len(data.train_views), names(data.held_out_views)) == (9, [4])
+
+
+def test_a_file_in_a_subfolder_finds_its_photos(tmp_path, scene):
+    write_transforms(tmp_path, scene, each("file_path", lambda path: f"../{path}"))
+    (tmp_path / "poses").mkdir()
+    shutil.move(tmp_path / "transforms.json", tmp_path / "poses" / "mine.json")
+    assert_same_scene(SceneDataModule(tmp_path / "poses" / "mine.json").scene, scene, points=False)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda c: c.pop("frames"), "lacks the key 'frames'"),
+        (lambda c: c.update(frames=[]), "no frames"),
+        (lambda c: (c.pop("fl_x"), c.pop("fl_y")), "neither `fl_x` nor"),
+        (lambda c: c.update(camera_model="EQUIRECTANGULAR"), "EQUIRECTANGULAR"),
+        (each("transform_matrix", lambda rows: rows[0]), "shape"),
+        (each("transform_matrix", lambda rows: np.diag([1, 1, -1, 1]).tolist()), "rigid motion"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_named(tmp_path, scene, edit, message):
+    with pytest.raises(InputError, match=f"transforms.json.*{message}"):
+        SceneDataModule(write_transforms(tmp_path, scene, edit)).setup("fit")
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "transforms.json").open("wb") as file:
+        file.truncate(transforms.MAX_BYTES + 1)
+    with pytest.raises(InputError, match="over the limit"):
+        read_capture(tmp_path)
+
+
+def test_any_damage_is_read_or_refused(tmp_path, scene):
+    small = dataclasses.replace(scene, views=scene.views[:2])
+    write_transforms(tmp_path, small, lambda c: c.update(ply_file_path="points.ply"))
+    write_points(tmp_path / "points.ply", scene.points[:4], scene.colors[:4], text=True)
+    files = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+
+    @given(st.sampled_from(sorted(files)), edits)
+    @settings(max_examples=150)
+    def check(chosen, changes):
+        for path, data in files.items():
+            path.write_bytes(damaged(data, changes) if path == chosen else data)
+        with read_or_refused():
+            survey(read_capture(tmp_path), None).scene()
+
+    check()
+
+
+def test_any_value_of_any_key_is_read_or_refused(tmp_path, scene):
+    small = dataclasses.replace(scene, views=scene.views[:2])
+    keys = [*INTRINSICS, "k1", "camera_angle_x", "camera_model", "frames", "file_path", "mask_path"]
+    keys += ["transform_matrix", "applied_transform", "ply_file_path", "test_filenames"]
+    leaves = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3)
+    values = leaves | st.lists(leaves, max_size=2) | st.just("x" * 300) | st.just({})
+
+    @given(st.sampled_from(keys), values, st.booleans())
+    @settings(max_examples=250)
+    def check(key, value, in_frame):
+        write_transforms(
+            tmp_path, small, lambda c: (c["frames"][0] if in_frame else c).update({key: value})
+        )
+        with read_or_refused():
+            survey(read_capture(tmp_path), None).scene()
+
+    check()

@@ -1,0 +1,224 @@
+"""Compressed PLY, SPLAT, SPZ and SOG."""
+
+import gzip
+import io
+import json
+import math
+import os
+import shutil
+import struct
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+import zstandard
+from hypothesis import given, settings
+from PIL import Image
+from scipy.spatial import KDTree
+from support.damage import damaged, edits, little_memory, read_or_refused
+from support.scenes import CAPTURES, random_splats
+from torch.nn.functional import normalize
+
+from lightsplat import load_splats, save_splats
+from lightsplat.errors import InputError, LightsplatWarning
+from lightsplat.optim.metrics import image_scores
+from lightsplat.viewing import paths
+from lightsplat.viewing.model import open_model
+
+COMPACT = ["compressed.ply", "splat", "spz", "sog"]
+SAMPLES = CAPTURES.parent / "formats" / "splats"
+OUTSIDER = os.environ.get("SPLAT_TRANSFORM") or shutil.which("splat-transform")
+
+
+def likely_splats(count=600, rest=15, unit=1.0):
+    splats = random_splats(count, rest)
+    scales = 0.5 * splats["scales"] - 4 + math.log(unit)
+    changes = {"scales": scales, "sh0": 0.4 * splats["sh0"], "shN": 0.1 * splats["shN"]}
+    return splats | changes | {"means": splats["means"].double() * unit}
+
+
+def assert_alike(loaded, splats, unit=1.0):
+    """In any order, and to a little more than a compact format's steps."""
+    distances, rows = KDTree(splats["means"]).query(loaded["means"])
+    assert sorted(rows) == list(range(len(splats["means"])))
+    assert distances.max() < 6e-3 * unit
+    original = {name: tensor[rows] for name, tensor in splats.items()}
+    turns = (normalize(loaded["quats"]) * normalize(original["quats"])).sum(-1).abs()
+    assert turns.min() > 0.999
+    assert (loaded["opacities"].sigmoid() - original["opacities"].sigmoid()).abs().max() < 0.003
+    for name, step in (("scales", 0.035), ("sh0", 0.015), ("shN", 0.017)):
+        part = original[name][:, : loaded[name].shape[1]]
+        torch.testing.assert_close(loaded[name], part, atol=step, rtol=0)
+
+
+@pytest.mark.parametrize("kind", COMPACT)
+@pytest.mark.parametrize(("count", "rest"), [(600, 15), (600, 8), (257, 3), (1, 0)])
+def test_a_file_loads_nearly_as_it_was_saved(kind, count, rest):
+    splats = likely_splats(count, rest)
+    assert save_splats(splats, f"a.{kind}") == {"written": count, "dropped": 0, "mended": 0}
+    loaded = load_splats(f"a.{kind}")
+    assert loaded["shN"].shape[1] == (0 if kind == "splat" else rest)
+    assert all(tensor.dtype == torch.float32 for tensor in loaded.values())
+    assert_alike(loaded, splats)
+
+
+def test_a_sogs_palette_stands_for_many_gaussians():
+    splats = likely_splats(6000)
+    splats["shN"] = splats["shN"][torch.arange(6000) % 40]
+    save_splats(splats, "a.sog")
+    loaded = load_splats("a.sog")
+    rows = KDTree(splats["means"]).query(loaded["means"])[1]
+    assert (loaded["shN"] - splats["shN"][rows]).abs().mean() < 0.003
+
+
+@pytest.mark.parametrize("kind", ["ply", *COMPACT])
+def test_a_far_scene_keeps_its_precision(kind):
+    splats = likely_splats()
+    far = splats | {"means": splats["means"] + 5e6}
+    with pytest.warns(LightsplatWarning, match="about the origin"):
+        save_splats(far, f"a.{kind}")
+    assert_alike(load_splats(f"a.{kind}"), far)
+    save_splats(splats, f"a.{kind}")
+    assert_alike(load_splats(f"a.{kind}"), splats)
+
+
+@pytest.mark.filterwarnings("ignore:a.spz cannot hold.*in units of")
+@pytest.mark.parametrize("kind", COMPACT)
+@pytest.mark.parametrize("unit", [0.001, 2000])
+def test_any_units_keep_their_precision(kind, unit):
+    splats = likely_splats(unit=unit)
+    save_splats(splats, f"a.{kind}")
+    assert_alike(load_splats(f"a.{kind}"), splats, unit)
+
+
+def test_what_a_format_cannot_hold_is_counted():
+    splats = likely_splats(3000)
+    splats["means"][0], splats["sh0"][1:3] = 1e7, 9
+    with pytest.warns(LightsplatWarning, match="dropped 1 Gaussians that lie too far"):
+        counts = save_splats(splats, "a.spz")
+    assert counts == {"written": 2999, "dropped": 1, "mended": 0, "clipped": 2}
+
+
+@pytest.mark.parametrize("kind", COMPACT)
+def test_bad_rows_never_reach_a_file(kind):
+    splats = likely_splats()
+    splats["opacities"][:2] = torch.tensor([math.inf, -math.inf])
+    splats["scales"][2, 0], splats["quats"][3], splats["means"][4] = -math.inf, 0, math.nan
+    with pytest.warns(LightsplatWarning, match="dropped 2 .* mended 3"):
+        save_splats(splats, f"a.{kind}")
+    loaded = load_splats(f"a.{kind}")
+    assert len(loaded["means"]) == 598
+    assert all(tensor.isfinite().all() for tensor in loaded.values())
+
+
+def spz_of_version_4(extensions=b""):
+    """From the contents of a.spz."""
+    data = gzip.decompress(Path("a.spz").read_bytes())
+    count, body = int.from_bytes(data[8:12], "little"), io.BytesIO(data[16:])
+    sections = [body.read(count * width) for width in (9, 1, 3, 3, 4, 45)]
+    streams = [zstandard.compress(section) for section in sections]
+    header = (b"NGSP", 4, count, 3, data[13], 2 * bool(extensions), 6, 32 + len(extensions))
+    contents = [struct.pack("<QQ", len(a), len(b)) for a, b in zip(streams, sections, strict=True)]
+    return b"".join([struct.pack("<4sIIBBBBI12x", *header), extensions, *contents, *streams])
+
+
+def test_an_spz_points_up_and_back_unless_it_says_otherwise():
+    splats = likely_splats()
+    save_splats(splats, "a.spz")
+    Path("b.spz").write_bytes(spz_of_version_4())
+    Path("c.spz").write_bytes(spz_of_version_4(struct.pack("<III", 0xADBE0003, 4, 6)))
+    assert_alike(load_splats("b.spz"), splats)
+    turned = load_splats("b.spz")["means"] * torch.tensor([1, -1, -1])
+    assert torch.equal(load_splats("c.spz")["means"], turned)
+
+
+def unbundled():
+    save_splats(likely_splats(20), "a.sog")
+    zipfile.ZipFile("a.sog").extractall("folder")
+    return Path("folder/meta.json")
+
+
+@pytest.mark.parametrize(("count", "message"), [(5_000_000, "claims"), (2**32 - 1, "limit")])
+@pytest.mark.parametrize("kind", ["spz", "sog"])
+def test_a_count_beyond_the_file_or_the_limit_is_refused(kind, count, message):
+    if kind == "sog":
+        path = unbundled()
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"count": count}))
+    else:
+        path = Path("a.spz")
+        path.write_bytes(gzip.compress(struct.pack("<4sIIBBBB", b"NGSP", 3, count, 0, 12, 0, 0)))
+    with little_memory(), pytest.raises(InputError, match=f"{path.name}.*{message}"):
+        load_splats(path)
+
+
+def test_a_sog_cannot_reach_out_of_its_folder_or_hide_a_huge_image():
+    meta = unbundled()
+    Image.new("1", (9000, 9000)).save("folder/quats.webp", format="png")
+    with little_memory(), pytest.raises(InputError, match="9000x9000"):
+        load_splats("folder")
+    meta.write_text(meta.read_text().replace("means_l", "../means_l"))
+    with pytest.raises(InputError, match="not in its folder"):
+        load_splats(meta)
+
+
+@pytest.mark.parametrize("kind", ["ply", *COMPACT, "inside.spz", "4.spz", "meta.json"])
+def test_any_damage_is_read_or_refused(kind):
+    path = (
+        unbundled()
+        if kind == "meta.json"
+        else Path(f"a.{kind.rpartition('.')[2] if 'spz' in kind else kind}")
+    )
+    if kind != "meta.json":
+        save_splats(likely_splats(3, 15 if "spz" in kind else 3), path)
+    data = spz_of_version_4() if kind == "4.spz" else path.read_bytes()
+    wrap, data = (gzip.compress, gzip.decompress(data)) if kind == "inside.spz" else (bytes, data)
+
+    @given(edits)
+    @settings(max_examples=150)
+    def check(changes):
+        path.write_bytes(wrap(damaged(data, changes)))
+        with read_or_refused():
+            assert len({len(tensor) for tensor in load_splats(path).values()}) == 1
+
+    check()
+
+
+def renders(path, sh_degree=3):
+    model = open_model(path)
+    model.splats["shN"] = model.splats["shN"][:, : (sh_degree + 1) ** 2 - 1]
+    K = torch.tensor([[200, 0, 80], [0, 200, 80], [0, 0, 1.0]])
+    cameras = paths.around(torch.tensor([0, -0.3, 0]), 3, frames=3)
+    return torch.stack([model.render(viewmat, K, (160, 160))[0] for viewmat in cameras])
+
+
+@pytest.mark.captures
+@pytest.mark.parametrize(
+    "name",
+    [".compressed.ply", ".sog", "_sh0.sog", "_sog_unbundled", ".splat", "_v3.spz", "_v4.spz"],
+)
+def test_every_playbot_renders_as_the_same_object(name):
+    expected = renders(SAMPLES / "playbot.ply", 0 if name in ("_sh0.sog", ".splat") else 3)
+    assert expected.mean() > 0.02
+    assert image_scores(renders(SAMPLES / f"playbot{name}"), expected)["psnr"].min() > 36
+
+
+@pytest.mark.captures
+@pytest.mark.parametrize("name", ["minimal-v2.spz", "minimal-v3.spz", "minimal-v4.spz"])
+def test_each_version_of_spz_holds_the_same(name):
+    ours, expected = (load_splats(SAMPLES / file) for file in (name, "minimal-v4.spz"))
+    assert len(ours["means"]) == 4
+    torch.testing.assert_close(ours, expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.skipif(not OUTSIDER, reason="needs PlayCanvas's splat-transform")
+@pytest.mark.parametrize("kind", ["ply", *COMPACT])
+@pytest.mark.parametrize("rest", [0, 15])
+def test_an_outside_program_reads_our_files(kind, rest):
+    splats = likely_splats(rest=rest)
+    save_splats(splats, f"ours.{kind}")
+    subprocess.run([OUTSIDER, f"ours.{kind}", "theirs.ply"], check=True, capture_output=True)
+    loaded = load_splats("theirs.ply")
+    assert loaded["shN"].shape[1] == (0 if kind == "splat" else rest)
+    assert_alike(loaded, splats)
