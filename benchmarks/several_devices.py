@@ -20,6 +20,7 @@ from typing import Any
 import lightning as L
 import psutil
 import torch
+from memory import memory
 from quiet import quiet_trainer
 
 from lightsplat import SceneDataModule, SplatModule
@@ -64,11 +65,6 @@ class Meter(L.Callback):
 
 def clock() -> tuple[float, int]:
     return time.perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-
-
-def memory(name: str) -> int:
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields[name].split()[0]) * 1024
 
 
 def work(rank: int, setup: str, options: argparse.Namespace, port: int, pipe: Connection) -> None:

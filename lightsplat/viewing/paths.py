@@ -24,7 +24,9 @@ def through(viewmats: Tensor, viewing_distance: float, frames: int) -> Tensor:  
     weight = _TURN_COST * viewing_distance / math.sqrt(2)
     stops = np.c_[poses[:, :3, 3] - centre, weight * poses[:, :3, :3].reshape(-1, 9)]
     curve = _evenly(stops[_short_tour(stops)], _SAMPLES)
-    curve = _evenly(gaussian_filter1d(curve, _SMOOTHING * _SAMPLES, 0, mode="nearest"), frames)
+    # Smoothing also slows it down in sharp turns and at the ends.
+    curve = gaussian_filter1d(curve, _SMOOTHING * _SAMPLES, 0, mode="nearest")
+    curve = _at(curve, np.linspace(0, 1, _SAMPLES), frames)
 
     left, _, right = np.linalg.svd(curve[:, 3:].reshape(-1, 3, 3))
     left[:, :, 2] *= np.linalg.det(left @ right)[:, None]
@@ -49,8 +51,12 @@ def _viewmats(rotations: Tensor, positions: Tensor) -> Tensor:
 def _evenly(points: np.ndarray, count: int) -> np.ndarray:
     """`count` points at equal distances along the line through `points` [P, D]."""
     lengths = np.r_[0, np.linalg.norm(np.diff(points, axis=0), axis=-1).cumsum()]
-    wanted = np.linspace(0, lengths[-1], count)
-    return np.stack([np.interp(wanted, lengths, column) for column in points.T], -1)
+    return _at(points, lengths, count)
+
+
+def _at(points: np.ndarray, times: np.ndarray, count: int) -> np.ndarray:
+    wanted = np.linspace(0, times[-1], count)
+    return np.stack([np.interp(wanted, times, column) for column in points.T], -1)
 
 
 def _short_tour(stops: np.ndarray) -> np.ndarray:

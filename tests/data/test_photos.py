@@ -168,4 +168,6 @@ def test_transparent_photos_train_on_any_background(tmp_path, background):
     expected = {"black": 0, "random": 0, "white": 1}.get(str(background), background)
     behind = module(batch)[batch["alpha"][..., 0] == 0]
     assert (behind - torch.tensor(expected)).abs().median() < 0.02
-    assert psnr(module) > 17
+    target = module.target(batch)
+    empty = image_scores(torch.zeros_like(target) + torch.tensor(expected), target)["psnr"]
+    assert psnr(module) > empty + 5

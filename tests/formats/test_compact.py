@@ -205,11 +205,13 @@ def test_every_playbot_renders_as_the_same_object(name):
 
 
 @pytest.mark.captures
-@pytest.mark.parametrize("name", ["minimal-v2.spz", "minimal-v3.spz", "minimal-v4.spz"])
-def test_each_version_of_spz_holds_the_same(name):
-    ours, expected = (load_splats(SAMPLES / file) for file in (name, "minimal-v4.spz"))
-    assert len(ours["means"]) == 4
-    torch.testing.assert_close(ours, expected, atol=0.02, rtol=0)
+@pytest.mark.skipif(not OUTSIDER, reason="needs PlayCanvas's splat-transform")
+@pytest.mark.parametrize(
+    "name", ["minimal-v2.spz", "minimal-v3.spz", "minimal-v4.spz", "train_3points.spz"]
+)
+def test_each_version_of_spz_reads_as_an_outside_program_reads_it(name):
+    subprocess.run([OUTSIDER, SAMPLES / name, "theirs.ply"], check=True, capture_output=True)
+    assert_alike(load_splats(SAMPLES / name), load_splats("theirs.ply"))
 
 
 @pytest.mark.skipif(not OUTSIDER, reason="needs PlayCanvas's splat-transform")

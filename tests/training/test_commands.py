@@ -176,6 +176,7 @@ def test_a_mistake_ends_in_one_message_and_writes_nothing(arguments, message):
     assert [path.name for path in Path().iterdir()] == ["junk.ckpt"]
 
 
+@pytest.mark.filterwarnings("always::lightsplat.errors.LightsplatWarning")
 def test_poses_places_photos_that_can_then_be_trained_on(capsys):
     """Of three noisy walls at different depths, from a camera that slides sideways."""
     noise = np.random.default_rng(0).integers(0, 256, (3, 40, 140, 3), np.uint8)
@@ -189,9 +190,10 @@ def test_poses_places_photos_that_can_then_be_trained_on(capsys):
         ]
         Image.fromarray(np.vstack(strips)).save(f"my photos/{i} é.png")
     Image.new("RGB", (320, 480)).save("my photos/lens cap.png")
-    with pytest.warns(UserWarning, match="could not be placed: 'lens cap.png'"):
-        run("poses", "my photos", "capture")
-    assert "Placed 5 of 6 photos" in capsys.readouterr().out
+    run("poses", "my photos", "capture")
+    output = capsys.readouterr()
+    assert "Placed 5 of 6 photos" in output.out
+    assert "could not be placed: 'lens cap.png'" in output.err
     assert sorted(path.name for path in Path("capture").iterdir()) == ["images", "sparse"]
     positions = SceneDataModule("capture").scene.camera_positions()
     gaps = positions.diff(dim=0).norm(dim=-1)

@@ -23,6 +23,7 @@ MAX_BYTES = 1 << 28
 _SPLITS = ("train", "val", "test")
 _PERSPECTIVE = ("OPENCV", "FULL_OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "RADIAL", "SIMPLE_RADIAL")
 _NESTED_MODELS = (("PINHOLE", 4), ("OPENCV", 8), ("FULL_OPENCV", 12))
+_MALFORMED = (ValueError, TypeError, AttributeError, ArithmeticError, IndexError, RecursionError)
 _NUMBERS = "w h fl_x fl_y cx cy camera_angle_x camera_angle_y k1 k2 k3 k4 k5 k6 p1 p2"
 
 
@@ -43,7 +44,7 @@ def _parsing(path: Path) -> Iterator[None]:
             raise
         except KeyError as error:
             raise InputError(f"it lacks the key {error}. Add it, or export again.") from None
-        except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        except _MALFORMED as error:
             raise InputError(f"it is cut short or malformed ({error}). Export it again.") from None
 
 
@@ -95,9 +96,9 @@ def _shot(frame: Any, shared: Any, split: str | None, listed: Mapping[str, str])
         )
     if model in _PERSPECTIVE and model != "FULL_OPENCV" and given.get("k4"):
         raise InputError(f"it has a `k4`, which {model} lacks. Undistort the photos first.")
-    mask = frame.get("mask_path")
+    mask = _name(frame["mask_path"]) if frame.get("mask_path") else None
     viewmat = _viewmat(frame["transform_matrix"])
-    return Shot(name, name, viewmat, partial(_lens, model, given), mask and _name(mask), split)
+    return Shot(name, name, viewmat, partial(_lens, model, given), mask, split)
 
 
 def _intrinsics(source: Any) -> dict[str, float]:
