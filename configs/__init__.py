@@ -1,1 +1,5 @@
-"""Hydra configs for `lightsplat train`, shipped as `lightsplat.configs`."""
+"""Hydra's configs. `${default:}` stands for the default of the class that `_target_` names."""
+
+from lightsplat._defaults import register_resolver
+
+register_resolver()

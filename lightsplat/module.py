@@ -44,6 +44,7 @@ class SplatModule(SceneModule):
             Or a splat file in the capture's coordinates.
         random_points: How many Gaussians a random start has.
         coarse_to_fine: Train the first part of the run at half size.
+        absgrad: Give densification the magnitudes of the pixels' gradients, which cannot cancel.
         antialiased: Fade splats that are smaller than a pixel. Few viewers do the same.
         background: Behind transparent photos and the Gaussians: "black", "white", three numbers, or
             "random", which takes a new colour for each step and is scored over black.
@@ -71,6 +72,7 @@ class SplatModule(SceneModule):
         init: str | os.PathLike[str] = "points",
         random_points: int = 20_000,
         coarse_to_fine: bool = True,
+        absgrad: bool = True,
         antialiased: bool = False,
         background: str | Sequence[float] = "black",
         backend: str = "auto",
@@ -85,7 +87,8 @@ class SplatModule(SceneModule):
         self._background = scoring_color(background)
         require_number("random_points", random_points, 1, whole=True)
         require_choice("backend", backend, ("auto", *BACKENDS))
-        for name, flag in (("coarse_to_fine", coarse_to_fine), ("antialiased", antialiased)):
+        flags = {"coarse_to_fine": coarse_to_fine, "absgrad": absgrad, "antialiased": antialiased}
+        for name, flag in flags.items():
             require_choice(name, flag, (True, False))
         if not isinstance(lr, Mapping | None):
             raise InputError(f"`lr` is {lr!r}. Give rates by name, such as {{'means': 1e-4}}.")
@@ -101,7 +104,7 @@ class SplatModule(SceneModule):
         self.init, self.random_points = os.fspath(init), int(random_points)
         self.background = background if isinstance(background, str) else list(self._background)
         self.coarse_to_fine, self.antialiased = bool(coarse_to_fine), bool(antialiased)
-        self.backend, self.seed = backend, int(seed)
+        self.absgrad, self.backend, self.seed = bool(absgrad), backend, int(seed)
         self.default_callbacks = bool(default_callbacks)
         self.save_hyperparameters()
         for name in (
@@ -189,7 +192,7 @@ class SplatModule(SceneModule):
         render, _, self.render_info = self.render(
             *(batch["viewmat"], batch["K"], width, height),
             sh_degree=self._training_degree(),
-            absgrad=True,
+            absgrad=self.absgrad,
             backgrounds=as_backgrounds(color, batch["viewmat"]),
         )
         target = target_of(batch, color)
@@ -204,6 +207,9 @@ class SplatModule(SceneModule):
         if milestone or (step + 1) % 10 == 0:
             self.log("train/loss", loss, prog_bar=True, batch_size=count)
         if milestone:
+            error = torch.nn.functional.mse_loss(render.detach(), target.to(render.dtype))
+            error = error if mask is None else error / mask.float().mean()
+            self.log("train/psnr", -10 * error.log10(), prog_bar=True, batch_size=count)
             gaussians = float(self.num_gaussians)
             self.log("train/gaussians", gaussians, prog_bar=True, batch_size=count)
             self.log("train/bad_rows_culled", float(self._bad_rows), batch_size=count)
@@ -220,7 +226,7 @@ class SplatModule(SceneModule):
         means = self.splats["means"]
         blind = (means.new_zeros(1, 4, 4), means.new_zeros(1, 3, 3), 1, 1)
         degree = self._training_degree()
-        render, _, self.render_info = self.render(*blind, sh_degree=degree, absgrad=True)
+        render, _, self.render_info = self.render(*blind, sh_degree=degree, absgrad=self.absgrad)
         return sum((p.flatten()[:0].sum() for p in self.parameters()), render.sum())
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:

@@ -4,6 +4,6 @@ defaults:
 
 rule:
   _target_: lightsplat.densification.MCMCRule
-  growth: 0.05 # the share that each refinement adds
-  min_opacity: 0.005 # fainter Gaussians are moved
-  noise: 80.0 # how far faint Gaussians wander
+  growth: ${default:} # the share that each refinement adds
+  min_opacity: ${default:} # fainter Gaussians are moved
+  noise: ${default:} # how far faint Gaussians wander

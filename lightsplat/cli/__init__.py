@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from lightsplat._log import say
 from lightsplat.errors import LightsplatError, LightsplatWarning
 
 _COMMANDS = {
@@ -16,6 +17,7 @@ _COMMANDS = {
     "check": "say what a capture holds, and what will go wrong with it",
     "eval": "score a checkpoint or a splat file against a capture",
     "render": "write colour and depth images, or a video",
+    "view": "show a checkpoint or a splat file in a browser",
     "export": "convert a checkpoint or a splat file to PLY, compressed PLY, SPLAT, SPZ or SOG",
     "replay": "render an incident's bundle again, shrink it, and compare the backends",
     "doctor": "report versions and backends, and test each backend",
@@ -51,7 +53,7 @@ def show_warnings_plainly() -> None:
 
     def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if issubclass(category, LightsplatWarning):
-            print(f"Warning: {message}", file=sys.stderr)
+            say(f"Warning: {message}")
         else:
             show_others(message, category, *args, **kwargs)
 

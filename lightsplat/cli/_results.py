@@ -2,17 +2,14 @@
 
 import json
 import math
-import time
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightsplat._files import atomic_write
+from lightsplat.cli import _sweep
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.loaders import ViewLoader
 from lightsplat.distributed.strategy import ShardedSplatStrategy
@@ -26,23 +23,15 @@ _RESULTS = ("splat.ply", "metrics.json", "checkpoints/last.ckpt")
 
 
 def choose_out_dir(config: DictConfig, resume: Path | None) -> Path:
-    if config.out_dir is None:
-        if config.resume == "auto":
-            raise InputError("`resume=auto` looks in `out_dir`. Give one, the same each time.")
-        scene = (
-            "builtin" if config.data.path is None else Path(str(config.data.path)).resolve().name
-        )
-        name = f"{scene}-{time.strftime('%Y%m%d-%H%M%S')}"
-        candidates = (Path("runs", f"{name}-{n}" if n else name) for n in count())
-        return next(path for path in candidates if not path.exists())
-
-    out_dir = Path(str(config.out_dir)).expanduser()
-    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
-        # Unless it is named after what varies, the jobs of a sweep would share it.
-        swept = any(
-            o.startswith("out_dir=") and "${" in o for o in HydraConfig.get().overrides.task
-        )
-        out_dir = out_dir if swept else out_dir / str(HydraConfig.get().job.num)
+    if config.out_dir is None and config.resume == "auto":
+        raise InputError("`resume=auto` looks in `out_dir`. Give one, the same each time.")
+    if _sweep.is_running():
+        out_dir = _sweep.job_folder(config.out_dir)
+    elif config.out_dir is not None:
+        out_dir = Path(str(config.out_dir)).expanduser()
+    else:
+        path = config.data.get("path")
+        return _sweep.fresh_folder("builtin" if path is None else Path(str(path)).resolve().name)
     own_run = resume is not None and resume.resolve().is_relative_to(out_dir.resolve())
     own_run |= config.resume == "auto"
     if not (config.overwrite or own_run) and any((out_dir / name).exists() for name in _RESULTS):
@@ -56,7 +45,7 @@ def choose_out_dir(config: DictConfig, resume: Path | None) -> Path:
 def write_config(out_dir: Path, config: DictConfig) -> None:
     try:
         with atomic_write(out_dir / "config.yaml") as file:
-            file.write(OmegaConf.to_yaml(config, resolve=True).encode())
+            file.write(OmegaConf.to_yaml(config).encode())
     except OSError as error:
         raise InputError(
             f"Cannot write to {out_dir}: {error}. Choose another `out_dir`."
@@ -71,7 +60,9 @@ def clear_incidents(out_dir: Path) -> None:
 
 
 @torch.no_grad()
-def score_and_preview(out_dir: Path, module: SplatModule, data: SceneDataModule) -> dict[str, Any]:
+def score_and_preview(
+    out_dir: Path, module: SplatModule, data: SceneDataModule, *, lpips: bool
+) -> dict[str, Any]:
     """Score the held-out views, or all if there are none, and save a few beside their photos."""
     device = module.trainer.strategy.root_device
     if isinstance(module.trainer.strategy, ShardedSplatStrategy):  # it may fit no one device
@@ -86,11 +77,11 @@ def score_and_preview(out_dir: Path, module: SplatModule, data: SceneDataModule)
         batch = module.transfer_batch_to_device(batch, device, 0)
         batch = module.trainer.precision_plugin.convert_input(batch)
         render, target = module(batch), module.target(batch)
-        scores.append(image_scores(render, target, batch.get("mask")))
+        scores.append(image_scores(render, target, batch.get("mask"), lpips=lpips))
         if index % stride == 0:
             pair = torch.cat([target[0], render[0]], 1)
             save_picture(pair, out_dir / "previews" / f"view_{index:03}.png")
-    means = {key: torch.cat([s[key] for s in scores]).mean().item() for key in ("psnr", "ssim")}
+    means = {key: torch.cat([s[key] for s in scores]).mean().item() for key in scores[0]}
     return means | {"scored_on": "held-out" if data.held_out_views else "training"}
 
 
@@ -100,9 +91,15 @@ def write_metrics(out_dir: Path, metrics: dict[str, Any]) -> None:
 
 
 def summary(out_dir: Path, metrics: dict[str, Any]) -> str:
+    lpips = f", LPIPS {metrics['lpips']:.3f}" if "lpips" in metrics else ""
+    files = {
+        "The scene": "splat.ply",
+        "Photos beside renders": "previews",
+        "Scores": "metrics.json",
+        "To go on from": "checkpoints/last.ckpt",
+    } | ({"Incidents": "incidents"} if metrics["incidents"] else {})
     return (
         f"{metrics['steps']:,} steps in {metrics['train_seconds']:.1f} s: "
-        f"PSNR {metrics['psnr']:.2f} dB and SSIM {metrics['ssim']:.3f} on the "
-        f"{metrics['scored_on']} views.\nPhotos and renders are side by side in "
-        f"{out_dir / 'previews'}, and the rest is in {out_dir}."
-    )
+        f"PSNR {metrics['psnr']:.2f} dB, SSIM {metrics['ssim']:.3f}{lpips} on the "
+        f"{metrics['scored_on']} views, with {metrics['num_gaussians']:,} Gaussians."
+    ) + "".join(f"\n  {label:<23}{out_dir / name}" for label, name in files.items())

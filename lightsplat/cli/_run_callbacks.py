@@ -1,22 +1,20 @@
 """The command line's own small callbacks."""
 
 import logging
-import sys
+import os
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
-from tqdm import tqdm
 
 from lightsplat._log import log
 from lightsplat._run import callbacks_of
 from lightsplat.callbacks import DensificationScheduler, LastCheckpoint, SplatExporter
 from lightsplat.callbacks._guard import Guard
-from lightsplat.cli import _results, show_warnings_plainly
+from lightsplat.cli import _results, _tracking, show_warnings_plainly
 
 
 class Stopwatch(Callback):
@@ -45,8 +43,8 @@ class Stopwatch(Callback):
 class Results(Callback):
     """Scores the scene and writes `metrics.json`, on rank 0. List it after the exporter."""
 
-    def __init__(self, out_dir: Path) -> None:
-        self.out_dir = out_dir
+    def __init__(self, out_dir: Path, *, lpips: bool) -> None:
+        self.out_dir, self.lpips = out_dir, lpips
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero:
@@ -56,14 +54,20 @@ class Results(Callback):
             return next((c for c in callbacks_of(trainer) if isinstance(c, kind)), None)
 
         data, guard = trainer.datamodule, first(Guard)  # type: ignore[attr-defined]
-        metrics = _results.score_and_preview(self.out_dir, pl_module, data) | {
+        scores = _results.score_and_preview(self.out_dir, pl_module, data, lpips=self.lpips)
+        for logger in trainer.loggers:
+            final = {f"final/{key}": value for key, value in scores.items() if key != "scored_on"}
+            logger.log_metrics(final, step=trainer.global_step)
+        metrics = scores | {
             "num_gaussians": pl_module.num_gaussians,
             "steps": trainer.global_step,
             "train_seconds": first(Stopwatch).seconds,
             "densification": dict(getattr(first(DensificationScheduler), "counts", {})),
+            "incidents": _tracking.count_incidents(trainer),
             "guards": dict(getattr(guard, "counts", {})),
             "export": first(SplatExporter).counts,
             "failed_checkpoints": first(LastCheckpoint).failures,
+            "logger_failures": _tracking.failures_of(trainer),
         }
         _results.write_metrics(self.out_dir, metrics)
 
@@ -88,52 +92,6 @@ def quieten() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # between Lightning and torch
-
-
-class RunProgressBar(ProgressBar):
-    """One bar for the whole run, where Lightning's start again at each epoch."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._bar: Any = None
-        self._enabled = True
-
-    def enable(self) -> None:
-        self._enabled = True
-
-    def disable(self) -> None:
-        self._enabled = False
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar = tqdm(
-            desc="Training",
-            initial=trainer.global_step,
-            total=trainer.max_steps,
-            unit="step",
-            dynamic_ncols=True,
-            mininterval=0.2 if sys.stderr.isatty() else 5,
-            disable=not self._enabled,
-        )
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if trainer.global_step % 10 == 0:
-            self._show_metrics(trainer)
-        self._bar.update(trainer.global_step - self._bar.n)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._show_metrics(trainer)
-        self._bar.close()
-
-    def on_exception(self, *_: Any) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def _show_metrics(self, trainer: Trainer) -> None:
-        formats = {
-            "train/loss": "loss {:.4f}",
-            "train/gaussians": "{:,.0f} Gaussians",
-            "val/psnr": "{:.2f} dB",
-        }
-        metrics = trainer.progress_bar_metrics
-        parts = [text.format(metrics[key]) for key, text in formats.items() if key in metrics]
-        self._bar.set_postfix_str(", ".join(parts), refresh=False)
+    warnings.filterwarnings("ignore", message=".*smaller than the logging interval")
+    warnings.filterwarnings("ignore", message=".*Experiment logs directory")
+    os.environ.setdefault("WANDB_QUIET", "true")

@@ -26,16 +26,18 @@ def main(arguments: Sequence[str]) -> None:
     _arguments.add_capture_options(parser)
     _arguments.add_look_options(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write each view's scores")
+    parser.add_argument("--lpips", action="store_true", help="needs torchvision and a download")
     options = parser.parse_args(arguments)
 
     scene = _arguments.scene_of(options)
     model = _arguments.model_of(options, scene).on_best_device()
-    by_view = score(model, _arguments.views_of(options, scene))
+    by_view = score(model, _arguments.views_of(options, scene), lpips=options.lpips)
     means = {key: fmean(row[key] for row in by_view) for key in by_view[0] if key != "name"}
     count, worst = len(model.splats["means"]), min(by_view, key=lambda row: row["psnr"])
     which = options.views if options.holdout_every else "training"
+    lpips = f", LPIPS {means['lpips']:.3f}" if options.lpips else ""
     print(
-        f"PSNR {means['psnr']:.2f} dB and SSIM {means['ssim']:.3f} over {len(by_view)} views "
+        f"PSNR {means['psnr']:.2f} dB, SSIM {means['ssim']:.3f}{lpips} over {len(by_view)} views "
         f"({which}), with {count:,} Gaussians. The worst is {worst['name']!r}, at "
         f"{worst['psnr']:.2f} dB."
     )
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str]) -> None:
             file.write(f"{json.dumps(report, indent=2)}\n".encode())
 
 
-def score(model: "Model", views: list["View"]) -> list[dict[str, Any]]:
+def score(model: "Model", views: list["View"], *, lpips: bool = False) -> list[dict[str, Any]]:
     from lightsplat.data.backgrounds import target_of
     from lightsplat.data.loaders import make_batch
     from lightsplat.data.photos import in_parallel
@@ -65,7 +67,9 @@ def score(model: "Model", views: list["View"]) -> list[dict[str, Any]]:
             warn(f"{view.name!r} is not scored, because its mask hides everything.")
             continue
         render = model.render(view.viewmat, view.K, view.size)[0][None].cpu()
-        scores = image_scores(render, target_of(batch, model.background), batch.get("mask"))
+        scores = image_scores(
+            render, target_of(batch, model.background), batch.get("mask"), lpips=lpips
+        )
         rows.append({"name": view.name} | {key: value.item() for key, value in scores.items()})
     if not rows:
         raise InputError("The masks hide every pixel. Pass `--no-masks`.")

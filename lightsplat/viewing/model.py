@@ -1,6 +1,7 @@
 """Gaussians to look at, with all that decides how they look."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import UnpicklingError
@@ -26,6 +27,12 @@ class Model:
     frame: Frame
     antialiased: bool = False
     background: Color = BLACK
+
+    @classmethod
+    def of(cls, splats: Mapping[str, Tensor], frame: Frame) -> "Model":
+        """From a module's live tensors, which may lack `shN`."""
+        table = {name: tensor.detach() for name, tensor in splats.items()}
+        return cls({"shN": table["sh0"][:, :0]} | table, frame)
 
     def on_best_device(self) -> "Model":
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -23,7 +23,7 @@ def to_picture(image: Tensor) -> Image.Image:  # [H, W, 3] or [H, W], in [0, 1]
 
 def save_picture(image: Tensor, path: Path) -> None:
     with atomic_write(path) as file:
-        to_picture(image).save(file, format="png")
+        to_picture(image).save(file, format="png", compress_level=3)
 
 
 def shade_depth(depth: Tensor, alpha: Tensor) -> Tensor:  # [H, W], both

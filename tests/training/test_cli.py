@@ -1,13 +1,11 @@
-import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from hydra import compose, initialize_config_module
-from hydra.utils import get_class
 from omegaconf import OmegaConf
 from PIL import Image
 from support.captures import moved, write_capture
@@ -15,7 +13,7 @@ from support.scenes import CAPTURES
 from support.scoring import score_file
 from support.training import small_data
 
-from lightsplat import SceneDataModule, SplatModule, _run, load_splats
+from lightsplat import SceneDataModule, SplatModule, load_splats
 from lightsplat.cli import main
 from lightsplat.rendering import native
 
@@ -31,7 +29,10 @@ def test_a_run_fills_its_out_dir(tmp_path):
     command = [sys.executable, "-m", "lightsplat", "train", *overrides]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "100/100" in result.stderr
+    lines = re.findall(
+        r"Step \d+/100: loss .*, PSNR .* Gaussians, .* steps/s, .* left\n", result.stderr
+    )
+    assert len(lines) == 10
     assert "warn" not in result.stderr.lower()
     assert {path.name for path in tmp_path.iterdir()} == {"capture", "run"}
 
@@ -92,11 +93,6 @@ def test_a_path_is_taken_as_it_is_written(name):
     assert Path(name, "splat.ply").is_file()
 
 
-def test_the_jobs_of_a_sweep_share_no_out_dir():
-    main(["train", "-m", "data.downscale=4", "trainer.max_steps=1", "seed=4,5", "out_dir=sweep"])
-    assert [OmegaConf.load(f"sweep/{job}/config.yaml").seed for job in (0, 1)] == [4, 5]
-
-
 def test_the_guards_are_on_and_a_stop_is_an_error():
     ruinous = ("model.lr={means:1e25}", "guards.detector.patience=2")
     with pytest.raises(SystemExit, match="The guards stopped the run"):
@@ -108,7 +104,8 @@ def test_the_guards_are_on_and_a_stop_is_an_error():
 
 
 def test_runs_without_an_out_dir_each_get_their_own():
-    main(["train", "-m", "data.downscale=4", "trainer.max_steps=1", "seed=0,1"])
+    for seed in (0, 1):
+        main(["train", "data.downscale=4", "trainer.max_steps=1", f"seed={seed}"])
     configs = sorted(Path("runs").glob("builtin-*/config.yaml"))
     assert sorted(OmegaConf.load(path).seed for path in configs) == [0, 1]
 
@@ -125,7 +122,16 @@ def test_runs_without_an_out_dir_each_get_their_own():
         ("trainer.max_steps=-1", "`trainer.max_steps`"),
         ("trainer.precision=8", "Precision"),
         ("trainer.strategy=nonsense", "strategy"),
-        ("+trainer.speed=9", "speed"),
+        ("+trainer.speed=9", "no option `trainer.speed`.*max_epochs"),
+        ("trainer.max_stpes=9", "Did you mean `max_steps`.*accelerator"),
+        ("modle.init=random", "Did you mean `model`"),
+        ("+model.degree=9", "Did you mean `sh_degree`"),
+        ("densify=mcm", "(?s:.*)adaptive\n\tmcmc"),
+        ("model.init=point", "'points', 'random'"),
+        ("model._target_=nowhere.Module", "Cannot load"),
+        ("objective=speed", "'psnr', 'ssim'"),
+        ("seed=1,2", "Ambiguous"),
+        ("seed=${nothing}", "`seed` has no value"),
         ("resume=absent.ckpt", "no checkpoint"),
         ("resume=junk.ckpt", "junk.ckpt"),
     ],
@@ -135,23 +141,6 @@ def test_a_mistake_ends_in_one_message_and_writes_nothing(override, message):
     with pytest.raises(SystemExit, match=f"^Error: .*{message}"):
         train(override)
     assert not Path("run").exists()
-
-
-@pytest.mark.parametrize("densify", ["adaptive", "mcmc"])
-def test_the_configs_have_the_classes_defaults(densify):
-    with initialize_config_module("lightsplat.configs", version_base="1.3"):
-        config = compose("train", [f"densify={densify}"])
-    assert config.trainer.max_steps == _run.DEFAULT_STEPS
-    for node in (
-        config.data,
-        config.model,
-        config.densify,
-        config.densify.rule,
-        *config.guards.values(),
-    ):
-        parameters = inspect.signature(get_class(node._target_)).parameters
-        for key in set(node) - {"_target_", "rule"}:
-            assert node[key] == parameters[key].default, key
 
 
 def test_doctor_tests_each_backend(capsys):

@@ -1,0 +1,2 @@
+_target_: lightning.pytorch.loggers.CSVLogger
+name: logs # the folder in out_dir

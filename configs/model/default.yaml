@@ -1,0 +1,11 @@
+_target_: lightsplat.SplatModule
+sh_degree: ${default:} # the degree that colour grows to
+ssim_weight: ${default:} # SSIM's share of the loss
+lr: ${default:} # base rates by tensor name, such as {means:1e-4}
+init: ${default:} # points, random, or a splat file in the capture's coordinates
+random_points: ${default:} # Gaussians in a random start
+coarse_to_fine: ${default:} # train the first part of the run at a smaller size
+absgrad: ${default:} # densify by the magnitudes of the pixels' gradients, which cannot cancel
+antialiased: ${default:} # fade splats that are smaller than a pixel
+background: ${default:} # black, white, random or [r,g,b]
+backend: ${default:} # auto, native, gsplat or reference

@@ -1,0 +1,4 @@
+# @package _global_
+# The best quality, from a long run.
+trainer:
+  max_steps: 30000

@@ -1,0 +1,18 @@
+# @package _global_
+# The settings of Kerbl et al. 2023. A run of this length has their learning rates by default.
+defaults:
+  - override /densify: adaptive
+
+trainer:
+  max_steps: 30000
+model:
+  coarse_to_fine: false
+  absgrad: false
+  random_points: 100000
+densify:
+  start: 500
+  stop: 15000
+  interval: 100
+  opacity_reset_interval: 3000
+  rule:
+    threshold: 0.0002

@@ -1,0 +1,33 @@
+"""Lets a config take each default from the code, so that it is written only there."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+from hydra.utils import get_object
+from omegaconf import DictConfig, Node, OmegaConf
+
+DEFAULT = "${default:}"
+
+
+@cache
+def defaults_of(target: str) -> dict[str, Any]:
+    """Also those that a subclass passes on to its bases."""
+    found, defaults = get_object(target), {}
+    for each in found.__mro__ if inspect.isclass(found) else [found]:
+        parameters = inspect.signature(each).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD} | defaults
+        if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+            break
+    return defaults
+
+
+def _default(constant: str | None = None, *, _parent_: DictConfig, _node_: Node) -> Any:
+    if constant is not None:
+        return get_object(constant)
+    value = defaults_of(_parent_._target_).get(str(_node_._key()))
+    return None if value is inspect.Parameter.empty else value
+
+
+def register_resolver() -> None:
+    OmegaConf.register_new_resolver("default", _default, replace=True)

@@ -1,0 +1,160 @@
+"""From Hydra's config to objects, with errors that say what would have been right."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException, InstantiationException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from lightsplat._defaults import DEFAULT, defaults_of
+from lightsplat.errors import InputError, LightsplatError, require_choice, require_number
+
+HIGHER_IS_BETTER = {
+    "psnr": True,
+    "ssim": True,
+    "lpips": False,
+    "num_gaussians": False,
+    "train_seconds": False,
+}
+_GROUPS = ("data", "model", "densify", "guards", "trainer", "logger", "callbacks", "preset")
+
+
+def unknown_key(name: str, choices: Iterable[object]) -> InputError:
+    valid = [str(choice) for choice in choices if not str(choice).startswith("_")]
+    close = difflib.get_close_matches(name.rpartition(".")[2], valid, 1)
+    guess = f" Did you mean `{close[0]}`?" if close else ""
+    return InputError(f"There is no option `{name}`.{guess} Beside it are: {', '.join(valid)}.")
+
+
+def explain(error: HydraException | OmegaConfBaseException) -> InputError:
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    parent, key = getattr(cause, "parent_node", None), getattr(cause, "full_key", None)
+    if isinstance(parent, DictConfig) and key and key.rpartition(".")[2] not in parent.keys():  # noqa: SIM118
+        addable = " Lightning's other arguments are added with a +." * key.startswith("trainer.")
+        return InputError(f"{unknown_key(key, [k for k in parent if k != 'hydra'])}{addable}")
+    return InputError(str(error).partition("Config search path")[0].strip() or str(cause))
+
+
+def settled(config: DictConfig) -> DictConfig:
+    """With every value worked out and checked, as far as that takes no other object."""
+    try:
+        config = config.copy()
+        with open_dict(config):
+            _drop_defaults_that_do_not_apply(config, OmegaConf.to_container(config))
+        OmegaConf.resolve(config)
+        OmegaConf.to_container(config, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"`{error.full_key}` has no value: {str(error).splitlines()[0]}") from None
+    require_number("trainer.max_steps", config.trainer.max_steps, 1, whole=True)
+    require_number("seed", config.seed, 0, whole=True)
+    require_choice("objective", config.objective, HIGHER_IS_BETTER)
+    for name in ("overwrite", "lpips"):
+        require_choice(name, config[name], (True, False))
+    config.lpips = config.lpips or config.objective == "lpips"
+    return config
+
+
+def _drop_defaults_that_do_not_apply(node: DictConfig, raw: Any) -> None:
+    """A user's own class need not take all the options of the one that it replaces."""
+    known = _parameters(node._target_) if "_target_" in raw else {}
+    for key, value in raw.items():
+        if isinstance(value, dict):
+            _drop_defaults_that_do_not_apply(node[key], value)
+        elif (
+            value == DEFAULT and known.get(key, inspect.Parameter.empty) is inspect.Parameter.empty
+        ):
+            del node[key]
+
+
+def _parameters(target: str) -> dict[str, Any]:
+    try:
+        return defaults_of(target)
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot load the `_target_` {target!r}: {error.__cause__ or error}. Give "
+            "module.Class, with the module in the current folder or on the PYTHONPATH."
+        ) from None
+
+
+def build(name: str, node: DictConfig, **optional: Any) -> Any:
+    """`optional` arguments go to a class that takes them, where the config leaves them open."""
+    if not isinstance(node, DictConfig) or "_target_" not in node:
+        raise InputError(f"`{name}` is {node!r}. Give it a `_target_` that names a class.")
+    known = _parameters(node._target_)
+    given = {
+        key: value for key, value in optional.items() if key in known and node.get(key) is None
+    }
+    try:
+        return hydra.utils.instantiate(node, **given, _convert_="all")
+    except InstantiationException as error:
+        cause = error.__cause__
+        if stray := re.search(r"unexpected keyword argument '(\w+)'", str(cause)):
+            raise unknown_key(f"{name}.{stray[1]}", known) from None
+        if isinstance(cause, LightsplatError):
+            raise InputError(f"In `{name}`: {cause}") from None
+        raise InputError(f"Cannot make `{name}`: {cause or error}") from error
+
+
+def build_each(name: str, nodes: DictConfig | None) -> list[Any]:
+    return [build(f"{name}.{key!s}", node) for key, node in (nodes or {}).items() if node]
+
+
+def to_reproduce(config: DictConfig) -> DictConfig:
+    """From any folder, and without touching the results of this run."""
+    copy = config.copy()
+    copy.out_dir, copy.resume, copy.overwrite = None, None, False
+    for key in ("data.path", "model.init"):
+        value = OmegaConf.select(copy, key)
+        if value not in (None, "points", "random") and Path(str(value)).expanduser().exists():
+            OmegaConf.update(copy, key, str(Path(str(value)).expanduser().resolve()))
+    return copy
+
+
+def help_text() -> str:
+    """Each option with its default and its comment in the YAML files."""
+    root = resources.files("lightsplat.configs")
+    with hydra.initialize_config_module("lightsplat.configs", version_base="1.3"):
+        lines = [*_described(root.joinpath("train.yaml").read_text(), "", hydra.compose("train"))]
+        seen: set[str] = set()
+        for group in _GROUPS:
+            files = {
+                f.name[:-5]: f for f in root.joinpath(group).iterdir() if f.name.endswith(".yaml")
+            }
+            choices = sorted(name for name in files if name[0] != "_")
+            lines.append(f"\n{group}={'|'.join(choices)}")
+            for choice in choices:
+                config, text = (
+                    hydra.compose("train", [f"{group}={choice}"]),
+                    files[choice].read_text(),
+                )
+                if group == "preset":
+                    lines.append(f"  {choice}: {text.splitlines()[1][2:]}")
+                    continue
+                text = "".join(f.read_text() for name, f in files.items() if name[0] == "_") + text
+                new = [line for line in _described(text, f"{group}.", config) if line not in seen]
+                seen.update(new)
+                lines += [f"  with {choice}:"] * bool(new and len(choices) > 1) + new
+    return "\n".join(lines)
+
+
+def _described(text: str, prefix: str, config: DictConfig) -> Iterator[str]:
+    config, parent = settled(config), ""
+    for indent, key, comment in re.findall(r"(?m)^( *)(\w+):(?:.*? # (.*))?", text):
+        parent = parent if indent else f"{key}."
+        name = f"{prefix}{parent if indent else ''}{key}"
+        if comment and (value := OmegaConf.select(config, name, default=...)) is not ...:
+            shown = (
+                "null"
+                if value is None
+                else str(value).lower()
+                if isinstance(value, bool)
+                else value
+            )
+            yield f"    {f'{name}={shown}':<42} {comment}"

@@ -1,0 +1,125 @@
+"""One training run, from its config into its `out_dir`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from omegaconf import DictConfig, OmegaConf
+
+from lightsplat._defaults import defaults_of
+from lightsplat._log import log
+from lightsplat._scene_module import refuse_unsupported
+from lightsplat.callbacks import LastCheckpoint, SplatExporter
+from lightsplat.cli import _config, _launch, _results, _resume, _tracking
+from lightsplat.cli._progress import RunProgress
+from lightsplat.cli._run_callbacks import QuietWorkers, Results, Stopwatch, quieten
+from lightsplat.data.datamodule import SceneDataModule
+from lightsplat.errors import AnomalyError, InputError
+from lightsplat.module import SplatModule
+from lightsplat.optim.metrics import load_lpips
+
+
+def run(config: DictConfig) -> dict[str, Any]:
+    """Returns what it wrote to `metrics.json`, or nothing on a rank but the first."""
+    quieten()
+    config = _config.settled(config)
+    resume = None if config.resume in (None, "auto") else Path(str(config.resume)).expanduser()
+    out_dir = _results.choose_out_dir(config, resume)
+    last = out_dir / "checkpoints" / "last.ckpt"
+    if config.resume == "auto" and last.exists():
+        resume = last
+    saved = None if resume is None else _resume.read_settings(resume)
+    data, module = _data(config), _module(config)
+    guards = _config.build_each("guards", config.get("guards"))
+    callbacks = [
+        *guards,
+        *([_config.build("densify", config.densify)] if config.get("densify") else []),
+        *_config.build_each("callbacks", config.get("callbacks")),
+        Stopwatch(),
+        _tracking.RunMonitor(),
+        SplatExporter(out_dir / "splat.ply"),
+        LastCheckpoint(last, config.checkpoint_every_n_steps),
+        Results(out_dir, lpips=config.lpips),
+        QuietWorkers(),
+    ]
+    trainer = _trainer(config, out_dir, callbacks)
+
+    # Most mistakes show here, before anything is written or launched.
+    refuse_unsupported(trainer)
+    if config.lpips:
+        load_lpips()
+    if _launch.spawns(trainer):  # the workers keep the photos, and this process only checks them
+        data.cache_gb = 0
+    data.trainer = trainer
+    data.setup("fit")
+    if saved is not None:
+        _resume.check_same_run(saved, module, data)
+    if trainer.is_global_zero:
+        _results.write_config(out_dir, _config.to_reproduce(config))
+        if saved is None and config.overwrite:
+            _results.clear_incidents(out_dir)
+        if config.resume == "auto" and saved is not None:
+            log.info(f"Going on from {resume}.")
+    if _launch.spawns(trainer):
+        data = _data(config)
+    with _tracking.tracked(trainer, config, out_dir), _launch.minding_workers(trainer):
+        trainer.fit(module, data, ckpt_path=resume, weights_only=True)
+    if not trainer.is_global_zero:
+        return {}
+
+    metrics: dict[str, Any] = json.loads((out_dir / "metrics.json").read_text())
+    log.info(_results.summary(out_dir, metrics))
+    if guards and guards[0].stopped:
+        raise AnomalyError(
+            f"The guards stopped the run at step {metrics['steps']:,}. The results are from its "
+            f"last good state, and the diagnosis is above and in {out_dir / 'incidents'}."
+        )
+    return metrics
+
+
+def _data(config: DictConfig) -> SceneDataModule:
+    if config.data.get("path") is not None:
+        config.data.path = str(config.data.path)
+    return _of_kind("data", _config.build("data", config.data), SceneDataModule)
+
+
+def _module(config: DictConfig) -> SplatModule:
+    module = _config.build("model", config.model, seed=config.seed, default_callbacks=False)
+    module = _of_kind("model", module, SplatModule)
+    # Also for a subclass whose constructor does not pass these on.
+    module.default_callbacks = False
+    if "seed" not in defaults_of(config.model._target_):
+        module.seed = config.seed
+    return module
+
+
+def _of_kind(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise InputError(f"`{name}` is a {type(value).__name__}. Derive it from {kind.__name__}.")
+    return value
+
+
+def _trainer(config: DictConfig, out_dir: Path, callbacks: list[Callback]) -> Trainer:
+    given: Any = OmegaConf.to_container(config.trainer)
+    known = [
+        name for name in defaults_of("lightning.Trainer") if name not in ("callbacks", "logger")
+    ]
+    for name in set(given) - set(known):
+        raise _config.unknown_key(f"trainer.{name}", known)
+    options = _launch.with_strategy(given)
+    if options["enable_progress_bar"]:
+        callbacks = [*callbacks, RunProgress()]
+    defaults: dict[str, Any] = {
+        "default_root_dir": out_dir,
+        "logger": _tracking.make_logger(config.get("logger"), out_dir),
+        "enable_model_summary": False,
+        "enable_checkpointing": False,
+        "num_sanity_val_steps": 0,
+        "check_val_every_n_epoch": None if "val_check_interval" in options else 1,
+    }
+    try:
+        return Trainer(**defaults | options, callbacks=callbacks)
+    except (TypeError, ValueError, MisconfigurationException) as error:
+        raise InputError(f"The `trainer` options are not valid: {error}") from error

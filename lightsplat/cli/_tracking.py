@@ -1,0 +1,146 @@
+"""A run's logger: what it is told, and that its failures end nothing."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from omegaconf import DictConfig, OmegaConf
+
+from lightsplat import _run
+from lightsplat._log import log
+from lightsplat.callbacks._guard import Guard
+from lightsplat.cli import _config, _sweep
+from lightsplat.errors import InputError
+
+_CALLED_BY_LIGHTNING = ("log_metrics", "log_hyperparams", "log_graph", "save", "finalize")
+_INCIDENT_COLUMNS = ["step", "kind", "what", "origin", "rank", "image", "actions"]
+
+
+class Tolerant:
+    """Takes the place of one method on one logger, which so keeps its type."""
+
+    def __init__(self, logger: Logger, name: str, failures: list[int]) -> None:
+        self.logger, self.name, self.failures = logger, name, failures
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            getattr(type(self.logger), self.name)(self.logger, *args, **kwargs)
+        except Exception as error:
+            self.failures[0] += 1
+            if self.failures[0] == 1:
+                log.warning(
+                    f"The {type(self.logger).__name__} failed: {error!r}. Training goes on, and "
+                    "metrics.json counts such failures."
+                )
+
+
+def failures_of(trainer: Trainer) -> int:
+    methods = [logger.log_metrics for logger in trainer.loggers]
+    return sum(method.failures[0] for method in methods if isinstance(method, Tolerant))
+
+
+def make_logger(node: DictConfig | None, out_dir: Path) -> Logger | bool:
+    if not node:
+        return False
+    arguments = {"save_dir": str(out_dir)}
+    if node.get("_target_", "").endswith("WandbLogger"):
+        group = _sweep.folder().resolve().name if _sweep.is_running() else None
+        node.name = node.get("name") or "/".join(filter(None, [group, out_dir.resolve().name]))
+        node.group = node.get("group") or group
+        node = node.copy()
+        node.log_model = False  # Lightning's would want a ModelCheckpoint, and refuses it offline
+    logger = _config.build("logger", node, **arguments)
+    if not isinstance(logger, Logger):
+        raise InputError(
+            f"`logger` is a {type(logger).__name__}. Derive it from Lightning's Logger."
+        )
+    return logger
+
+
+@contextmanager
+def tracked(trainer: Trainer, config: DictConfig, out_dir: Path) -> Iterator[None]:
+    """Around a fit, in the process that starts it."""
+    if (logger := trainer.logger) is None:
+        yield
+        return
+    failures = [0]
+    try:
+        getattr(type(logger), "experiment", None) and logger.experiment  # type: ignore[attr-defined]
+    except Exception as error:
+        log.warning(f"The {type(logger).__name__} did not start, so a CSV is kept instead: {error}")
+        logger = trainer.logger = CSVLogger(out_dir, name="logs")
+        failures[0] += 1
+    for name in _CALLED_BY_LIGHTNING:
+        setattr(logger, name, Tolerant(logger, name, failures))
+    settings: Any = OmegaConf.to_container(config)
+    logger.log_hyperparams(settings)
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        if isinstance(logger, WandbLogger) and trainer.is_global_zero:
+            upload = finished and bool(config.logger.get("log_model"))
+            try:
+                _close_wandb(logger.experiment, trainer, out_dir, upload, finished)
+            except Exception as error:
+                log.warning(f"The W&B run was not closed in good order: {error!r}")
+
+
+def _close_wandb(run: Any, trainer: Trainer, out_dir: Path, upload: bool, finished: bool) -> None:
+    import wandb
+
+    try:
+        guard = next((c for c in _run.callbacks_of(trainer) if isinstance(c, Guard)), None)
+        rows = [
+            [i.step, i.kind, i.what, str(i.origin), i.rank, i.image, "; ".join(i.actions.values())]
+            for i in ([] if guard is None else guard.incidents)
+        ]
+        run.log({"incidents": wandb.Table(columns=[*_INCIDENT_COLUMNS], data=rows)})
+        if upload:
+            artifact = wandb.Artifact(f"model-{run.id}", type="model")
+            for name in ("splat.ply", "checkpoints/last.ckpt"):
+                artifact.add_file(str(out_dir / name))
+            run.log_artifact(artifact)
+    finally:
+        run.finish(exit_code=0 if finished else 1)  # or the next job would write into it
+
+
+class RunMonitor(Callback):
+    """Logs speed, memory and the number of incidents at each logging step."""
+
+    def __init__(self) -> None:
+        self._last = (0, 0.0)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last = (trainer.global_step, time.perf_counter())
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        step, (before, then) = trainer.global_step, self._last
+        due = _run.is_logging_step(trainer, step - 1) or step == trainer.max_steps
+        if step == before or not due or trainer.logger is None or not trainer.is_global_zero:
+            return
+        self._last = (step, now := time.perf_counter())
+        speed = (step - before) / (now - then)
+        values = {
+            "run/steps_per_second": speed,
+            "run/images_per_second": speed * _run.images_per_step(trainer),
+            "run/memory_mb": psutil.Process().memory_info().rss / 1e6,
+            "guards/incidents": count_incidents(trainer),
+        }
+        if pl_module.device.type == "cuda":
+            values["run/gpu_memory_mb"] = torch.cuda.max_memory_allocated(pl_module.device) / 1e6
+        trainer.logger.log_metrics(values, step=step - 1)
+
+
+def count_incidents(trainer: Trainer) -> int:
+    guard = next((c for c in _run.callbacks_of(trainer) if isinstance(c, Guard)), None)
+    if guard is None:
+        return 0
+    return sum(guard.counts[kind] for kind in {incident.kind for incident in guard.incidents})

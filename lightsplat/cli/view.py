@@ -1,0 +1,52 @@
+"""`lightsplat view`: show a checkpoint or a splat file in a browser."""
+
+import argparse
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from lightsplat.cli import _arguments
+from lightsplat.errors import require_number
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = _arguments.parser_for("view", __doc__)
+    add = parser.add_argument
+    _arguments.add_splats(parser)
+    add("capture", type=Path, nargs="?", help="for its cameras (default: that of the file's run)")
+    add("--host", default="127.0.0.1", help="the address to listen on; there is no password")
+    add("--port", type=int, default=8080, help="(default: 8080, or the next free one)")
+    axes = [f"{sign}{axis}" for axis in "xyz" for sign in "+-"]
+    add("--up", choices=axes, help="as in --up=-z (default: the cameras' up, or else -y)")
+    parser.set_defaults(downscale=None, holdout_every=0, masks=False)
+    options = parser.parse_args(arguments)
+    require_number("--port", options.port, 1, 65_535, whole=True)
+
+    from lightsplat.viewing.browser import Browser, require_viser
+    from lightsplat.viewing.model import open_model
+
+    require_viser()
+    model = open_model(options.splats)
+    options.capture = options.capture or _capture_of_run(options)
+    views = [] if options.capture is None else _arguments.scene_of(options).views
+    browser = Browser(model.splats, model.frame, views, options.host, options.port, options.up)
+    browser.show(model.splats)
+    print(f"Open {browser.url} in a browser. Ctrl-C stops.", flush=True)
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(3600)
+    browser.close()
+
+
+def _capture_of_run(options: argparse.Namespace) -> Path | None:
+    """For a run's own folder, PLY or checkpoint."""
+    import yaml
+
+    path = options.splats.expanduser()
+    run = {"splat.ply": path.parent, "last.ckpt": path.parent.parent}.get(path.name, path)
+    with suppress(OSError, LookupError, TypeError, ValueError, yaml.YAMLError):
+        capture = yaml.safe_load((run / "config.yaml").read_text())["data"]["path"]
+        if capture is None or Path(capture).exists():
+            return Path(capture or "builtin")
+    return None

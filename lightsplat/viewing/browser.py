@@ -1,0 +1,190 @@
+"""Gaussians and their cameras in a browser, through viser. The browser does the drawing."""
+
+import contextlib
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightsplat.data.scene import Frame, View
+from lightsplat.errors import UnsupportedError
+from lightsplat.gaussians.faults import scene_size
+from lightsplat.gaussians.initial import base_colors
+from lightsplat.rendering.geometry import rotation_matrices
+
+SHOWN = ("means", "quats", "scales", "opacities", "sh0")
+UP_AXES = {
+    f"{sign}{name}": np.eye(3)[index] * (1 if sign == "+" else -1)
+    for index, name in enumerate("xyz")
+    for sign in "+-"
+}
+_MAX_GAUSSIANS, _MAX_CAMERAS = 3_000_000, 300
+_DISTANCE = 10.0  # to the subject, in viser's units, which suits its 16-bit covariances
+
+
+def require_viser() -> Any:
+    try:
+        import viser
+    except ImportError as error:
+        raise UnsupportedError(
+            "The viewer needs viser. Install lightsplat's `viewer` extra, or `pip install viser`."
+        ) from error
+    return viser
+
+
+class Viewpoint(NamedTuple):
+    position: np.ndarray
+    target: np.ndarray
+    up: np.ndarray
+    fov: float = math.radians(50)  # vertical
+
+
+def _from_cameras(poses: np.ndarray, views: Sequence[View], means: np.ndarray) -> Viewpoint:
+    """A step behind the camera that best faces the Gaussians, with the cameras' mean as up."""
+    up, centre = -poses[:, :3, 1].mean(0), np.median(means, 0)
+    if np.linalg.norm(up) < 0.3:  # as when all look down from the air, at any heading
+        up = -poses[:, :3, 2].mean(0)
+    up = up / np.linalg.norm(up) if up.any() else UP_AXES["-y"]
+    offsets = centre - poses[:, :3, 3]
+    facing = (offsets * poses[:, :3, 2]).sum(-1) / np.linalg.norm(offsets, axis=-1).clip(1e-30)
+    best = int(np.argmax(facing - 0.3 * poses[:, :3, 1] @ up))
+    position, forward = poses[best, :3, 3], poses[best, :3, 2]
+    depths = (means - position) @ forward
+    depth = np.median(depths[depths > 0]) if (depths > 0).any() else 1.0
+    # Straight along up, an orbit has no direction.
+    back = forward - 0.3 * poses[best, :3, 1] if abs(forward @ up) > 0.95 else forward
+    target = position + depth * forward
+    return Viewpoint(target - 1.15 * depth * back, target, up, _fov(views[best]))
+
+
+def _from_splats(means: np.ndarray, up: np.ndarray) -> Viewpoint:
+    centre, side = np.median(means, 0), UP_AXES["-y" if up[2] else "-z"]
+    distance = 1.2 * scene_size(torch.from_numpy(means))
+    return Viewpoint(centre + distance * (side + 0.4 * up), centre, up)
+
+
+def _fov(view: View) -> float:
+    return 2 * math.atan(view.size[1] / 2 / float(view.K[1, 1]))
+
+
+class Browser:
+    """Args:
+    splats: In `frame`. They decide where it opens.
+    views: The capture's cameras, if they are known.
+    up: A key of `UP_AXES`. None takes the cameras' up, or else -y, as in most splat files.
+    """
+
+    def __init__(
+        self,
+        splats: Mapping[str, Tensor],
+        frame: Frame,
+        views: Sequence[View],
+        host: str,
+        port: int,
+        up: str | None = None,
+    ) -> None:
+        viser = require_viser()
+        means = splats["means"].detach().cpu().double().numpy()
+        means = means[np.isfinite(means).all(-1)][:: 1 + len(means) // 100_000]
+        means = means if len(means) else np.zeros((1, 3))
+        views = views[:: 1 + len(views) // _MAX_CAMERAS]
+        poses = np.array(
+            [frame.viewmat_to_training(view.viewmat).inverse().numpy() for view in views]
+        )
+        start = (
+            _from_cameras(poses, views, means)
+            if views
+            else _from_splats(means, UP_AXES[up or "-y"])
+        )
+        start = start if up is None else start._replace(up=UP_AXES[up])
+        self._origin = start.target
+        self._zoom = _DISTANCE / float(np.linalg.norm(start.position - start.target))
+
+        with contextlib.redirect_stdout(io.StringIO()):  # its banner
+            self._server = viser.ViserServer(
+                host=host, port=port, label="lightsplat", verbose=False
+            )
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._server.get_port()}"
+        self._server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
+        self._server.scene.set_up_direction(tuple(start.up))
+        camera = self._server.initial_camera
+        camera.position, camera.look_at = self._placed(start.position), np.zeros(3)
+        camera.up, camera.fov = start.up, start.fov
+        self._status = self._server.gui.add_markdown("")
+        self._add_cameras(poses, views)
+        self._add_up_menu(start.up)
+        self._splats: Any = None
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._server.get_clients())
+
+    def _placed(self, points: np.ndarray) -> np.ndarray:
+        return (points - self._origin) * self._zoom
+
+    def _add_cameras(self, poses: np.ndarray, views: Sequence[View]) -> None:
+        if not views:
+            return
+        from viser.transforms import SO3
+
+        group = self._server.scene.add_frame("/cameras", show_axes=False)
+        switch = self._server.gui.add_checkbox("Cameras", True, hint="Click one to look through it")
+        switch.on_update(lambda _: setattr(group, "visible", switch.value))
+        for index, (pose, view) in enumerate(zip(poses, views, strict=True)):
+            self._server.scene.add_camera_frustum(
+                f"/cameras/{index}",
+                fov=_fov(view),
+                aspect=view.size[0] / view.size[1],
+                scale=0.012 * _DISTANCE,
+                color=(255, 170, 40),
+                wxyz=SO3.from_matrix(pose[:3, :3]).wxyz,
+                position=self._placed(pose[:3, 3]),
+            ).on_click(_look_through)
+
+    def _add_up_menu(self, first: np.ndarray) -> None:
+        menu = self._server.gui.add_dropdown("Up", ["as opened", *UP_AXES])
+
+        def turn(_: Any) -> None:
+            for client in self._server.get_clients().values():
+                client.camera.up_direction = UP_AXES.get(menu.value, first)
+
+        menu.on_update(turn)
+
+    @torch.no_grad()
+    def show(self, splats: Mapping[str, Tensor], status: str = "") -> None:
+        """In their base colours, which is all that the browser draws."""
+        table = {name: splats[name].detach().float() for name in SHOWN}
+        count, opacities = len(table["means"]), table["opacities"].sigmoid()
+        axes = rotation_matrices(table["quats"]) * (table["scales"].exp() * self._zoom)[:, None]
+        covariances = axes @ axes.mT
+        fit = covariances.flatten(1).abs().amax(-1) < 6e4  # in 16 bits; also false for NaN
+        fit &= (table["means"].sum(-1) + table["sh0"].sum((1, 2))).isfinite() & (
+            opacities > 1 / 255
+        )
+        rows = fit.nonzero()[:, 0]
+        if len(rows) > _MAX_GAUSSIANS:
+            rows = rows[opacities[rows].topk(_MAX_GAUSSIANS).indices]
+        parts = (table["means"], covariances, base_colors(table["sh0"]), opacities[:, None])
+        means, *others = (part[rows].cpu().numpy() for part in parts)
+        if self._splats is None and len(rows):
+            self._splats = self._server.scene.add_gaussian_splats(
+                "/splats", self._placed(means), *others
+            )
+        elif len(rows):
+            self._splats.set_gaussians(self._placed(means), *others)
+        self._status.content = f"{status}{count:,} Gaussians, {len(rows):,} of them shown"
+
+    def close(self) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            self._server.stop()
+
+
+def _look_through(event: Any) -> None:
+    with event.client.atomic():
+        event.client.camera.position = event.target.position
+        event.client.camera.wxyz = event.target.wxyz
+        event.client.camera.fov = event.target.fov

@@ -1,0 +1,102 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from support.scenes import CAPTURES
+from support.tracking import read_wandb_run
+
+from lightsplat.cli import main
+
+QUICK = ["data.downscale=4", "trainer.max_steps=12", "out_dir=sweep"]
+
+
+def table():
+    with Path("sweep/results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def in_a_process(*arguments):
+    command = [sys.executable, "-m", "lightsplat", "train", "-m", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def assert_four_runs(*options):
+    swept = ("densify=adaptive,mcmc", "model.sh_degree=0,1")
+    output = in_a_process(*QUICK, *swept, "logger=wandb", *options)
+    assert "Ranked by psnr" in output.stdout
+    rows, ids = table(), set()
+    assert len({(row["densify"], row["model.sh_degree"]) for row in rows}) == 4
+    assert [row["psnr"] for row in rows] == sorted((row["psnr"] for row in rows), key=float)[::-1]
+    for row in rows:
+        folder = Path(row["out_dir"])
+        metrics, run = json.loads((folder / "metrics.json").read_text()), read_wandb_run(folder)
+        assert float(row["psnr"]) == metrics["psnr"] == run.last["final/psnr"]
+        assert run.config["model"]["sh_degree"] == int(row["model.sh_degree"])
+        assert (run.group, run.name, run.exit_code) == ("sweep", f"sweep/{row['job']}", 0)
+        assert "train/loss" in run.last
+        assert (folder / "splat.ply").is_file()
+        ids.add(run.id)
+    assert len(ids) == 4
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_sweep_leaves_four_results_four_runs_and_the_table(devices):
+    assert_four_runs(f"trainer.devices={devices}")
+
+
+@pytest.mark.captures
+def test_the_same_on_a_real_capture():
+    assert_four_runs(f"data.path={CAPTURES / 'dunes'}")
+
+
+def test_a_job_that_fails_loses_no_other_and_its_text_stays_text(capsys):
+    with pytest.raises(SystemExit, match="1 of the sweep's jobs failed"):
+        main(["train", "-m", *QUICK, "model.init='=1+1',points"])
+    good, bad = table()
+    assert (good["job"], good["error"], good["incidents"]) == ("1", "", "0")
+    assert (bad["model.init"], bad["psnr"]) == ("'=1+1", "")
+    assert "`init`" in bad["error"]
+    assert "failed" in capsys.readouterr().out
+
+    before = Path("sweep/results.csv").read_bytes()
+    with pytest.raises(SystemExit, match="earlier run"):
+        main(["train", "-m", *QUICK, "seed=0,1"])
+    assert Path("sweep/results.csv").read_bytes() == before
+
+
+def test_jobs_get_folders_of_their_own_however_out_dir_is_given():
+    main(["train", "-m", *QUICK[:2], "seed=4,5"])
+    main(["train", "-m", *QUICK[:2], "seed=4,5", "out_dir=by_seed/${seed}"])
+    assert [OmegaConf.load(f"by_seed/{seed}/config.yaml").seed for seed in (4, 5)] == [4, 5]
+    assert len(list(Path("runs").glob("sweep-*/[01]/splat.ply"))) == 2
+    assert len(list(Path("runs").glob("sweep-*/results.csv"))) == 2
+
+
+def test_optuna_maximises_the_score_past_a_job_that_fails():
+    trials = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
+    space = ("model.ssim_weight=choice(0.2,1.0,7.0)", "hydra.sweeper.n_trials=3")
+    with pytest.raises(SystemExit, match="1 of the sweep's jobs failed"):
+        main(["train", "-m", *QUICK, *trials, *space])
+    best, found = table()[0], OmegaConf.load("sweep/optimization_results.yaml")
+    assert found.best_value == float(best["psnr"])
+    assert found.best_params["model.ssim_weight"] == float(best["model.ssim_weight"])
+
+
+def test_joblib_runs_jobs_side_by_side():
+    # Each job waits in its first step until the other has begun.
+    Path("meeting.py").write_text(
+        "import pathlib, time, lightning\n"
+        "class Meet(lightning.Callback):\n"
+        "    def on_train_start(self, trainer, module):\n"
+        "        pathlib.Path(f'{module.seed}.here').touch()\n"
+        "        while len(list(pathlib.Path().glob('*.here'))) < 2: time.sleep(0.05)\n"
+    )
+    launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    in_a_process(*QUICK, "seed=0,1", *launcher, "+callbacks.meet._target_=meeting.Meet")
+    assert sorted(row["seed"] for row in table() if row["psnr"]) == ["0", "1"]
