@@ -13,7 +13,8 @@ DEFAULT = "${default:}"
 @cache
 def defaults_of(target: str) -> dict[str, Any]:
     """Also those that a subclass passes on to its bases."""
-    found, defaults = get_object(target), {}
+    found = get_object(target)
+    defaults: dict[str, Any] = {}
     for each in found.__mro__ if inspect.isclass(found) else [found]:
         parameters = inspect.signature(each).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD} | defaults

@@ -1,2 +1,2 @@
 # Keeps the initial Gaussians.
-{}
+_target_: null

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightsplat import _run
 from lightsplat._log import log
-from lightsplat.callbacks._access import module_attribute
+from lightsplat.callbacks._access import coloured_splats
 from lightsplat.data.scene import Frame
 from lightsplat.distributed.layout import shards_of
 from lightsplat.errors import require_number
@@ -41,6 +41,10 @@ class RenderLogger(Callback):
         require_number("views", views, 0, whole=True)
         self.views, self.splats_attr = views, splats_attr
         self.failures = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not callable(getattr(pl_module, "target", None)):
+            coloured_splats(pl_module, self.splats_attr)
 
     def on_validation_batch_end(
         self,
@@ -79,7 +83,7 @@ class RenderLogger(Callback):
     def _photo_and_render(self, module: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         if callable(getattr(module, "target", None)):
             return module.target(batch)[0], module(batch)[0]
-        model = Model.of(module_attribute(module, self.splats_attr, "splats_attr"), Frame())
+        model = Model.of(coloured_splats(module, self.splats_attr), Frame())
         photo = batch["image"][0]
         size = (photo.shape[1], photo.shape[0])
         return photo, model.render(batch["viewmat"][0], batch["K"][0], size)[0]

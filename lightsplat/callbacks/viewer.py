@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightsplat import _run
 from lightsplat._log import log
-from lightsplat.callbacks._access import module_attribute
+from lightsplat.callbacks._access import coloured_splats
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.scene import Frame
 from lightsplat.distributed.layout import shards_of
@@ -89,7 +89,7 @@ class LiveViewer(Callback):
 
     def _splats(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
         table, shards = (
-            module_attribute(module, self.splats_attr, "splats_attr"),
+            coloured_splats(module, self.splats_attr),
             shards_of(trainer),
         )
         if shards is None:

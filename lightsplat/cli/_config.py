@@ -48,8 +48,8 @@ def settled(config: DictConfig) -> DictConfig:
         config = config.copy()
         with open_dict(config):
             _drop_defaults_that_do_not_apply(config, OmegaConf.to_container(config))
+        OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         OmegaConf.resolve(config)
-        OmegaConf.to_container(config, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise InputError(f"`{error.full_key}` has no value: {str(error).splitlines()[0]}") from None
     require_number("trainer.max_steps", config.trainer.max_steps, 1, whole=True)
@@ -63,7 +63,7 @@ def settled(config: DictConfig) -> DictConfig:
 
 def _drop_defaults_that_do_not_apply(node: DictConfig, raw: Any) -> None:
     """A user's own class need not take all the options of the one that it replaces."""
-    known = _parameters(node._target_) if "_target_" in raw else {}
+    known = _parameters(node._target_) if raw.get("_target_") else {}
     for key, value in raw.items():
         if isinstance(value, dict):
             _drop_defaults_that_do_not_apply(node[key], value)

@@ -33,9 +33,10 @@ def run(config: DictConfig) -> dict[str, Any]:
     saved = None if resume is None else _resume.read_settings(resume)
     data, module = _data(config), _module(config)
     guards = _config.build_each("guards", config.get("guards"))
+    densifies = OmegaConf.select(config, "densify._target_") is not None
     callbacks = [
         *guards,
-        *([_config.build("densify", config.densify)] if config.get("densify") else []),
+        *([_config.build("densify", config.densify)] if densifies else []),
         *_config.build_each("callbacks", config.get("callbacks")),
         Stopwatch(),
         _tracking.RunMonitor(),

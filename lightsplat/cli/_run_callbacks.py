@@ -92,6 +92,10 @@ def quieten() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # between Lightning and torch
-    warnings.filterwarnings("ignore", message=".*smaller than the logging interval")
-    warnings.filterwarnings("ignore", message=".*Experiment logs directory")
+    for about in (
+        "than the logging interval",
+        "Experiment logs directory",
+        "Total length of `list`",
+    ):
+        warnings.filterwarnings("ignore", message=f".*{about}")
     os.environ.setdefault("WANDB_QUIET", "true")

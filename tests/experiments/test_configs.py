@@ -104,9 +104,11 @@ def test_the_printed_config_has_values(capsys):
 
 
 def test_help_loads_no_heavy_library():
-    script = "from lightsplat.cli import main\ntry: main(['--help'])\nfinally: print(*__import__('sys').modules)"
-    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert "usage: lightsplat" in modules
+    command = [sys.executable, "-X", "importtime", "-m", "lightsplat", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    modules = result.stderr
+    assert "usage: lightsplat" in result.stdout
+    assert "argparse" in modules.split()
     assert not {"torch", "numpy", "hydra"} & set(modules.split())
 
 

@@ -9,13 +9,14 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
-from support.splat_modules import GsplatStyle
+from support.splat_modules import Theirs
 from support.tracking import read_wandb_run
 from support.training import fit, small_data
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightsplat.callbacks import RenderLogger
 from lightsplat.cli import main
+from lightsplat.errors import InputError
 from lightsplat.optim import metrics
 
 VALUES = {
@@ -92,10 +93,13 @@ def test_a_logger_that_fails_is_reported_and_ends_nothing(kind, caplog):
 
 
 def test_renders_of_another_module_and_without_validation():
-    data = small_data(holdout_every=0)
-    fit(5, RenderLogger(), module=GsplatStyle(data), data=data, logger=CSVLogger("logs"))
+    module = Theirs()
+    with pytest.raises(InputError, match="no `sh0`"):
+        fit(5, RenderLogger(), module=module)
+    module.splats["sh0"] = torch.ones(150, 1, 3)
+    fit(5, RenderLogger(), module=module, logger=CSVLogger("logs"))
     (path,) = Path("logs").rglob("training_*.png")
-    assert np.array(Image.open(path))[:, 48:96].mean() > 5
+    assert np.array(Image.open(path))[:, 48:96].max() > 50
 
 
 def test_lpips_says_what_it_needs_before_training(monkeypatch):

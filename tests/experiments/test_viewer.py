@@ -57,7 +57,7 @@ def test_view_opens_upright_and_aimed_at_the_scene(with_capture):
             assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
             with page_at(url) as page:
                 pixels = screenshot_when(page, lambda p: len(where(p, 1)[0]) > 1500)
-                assert page.get_by_text("Cameras").count() == with_capture
+                assert page.get_by_text("Cameras", exact=True).count() == with_capture
         finally:
             process.send_signal(signal.SIGINT)
     assert process.returncode == 0
@@ -75,7 +75,7 @@ def test_the_live_viewer_follows_the_run():
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.global_step == 1:
                 self.page = stack.enter_context(page_at(viewer.url))
-                self.page.get_by_text("Cameras").wait_for()
+                self.page.get_by_text("Cameras", exact=True).wait_for()
             if trainer.global_step in (10, 50):
                 count = len(module.splats["means"])
                 self.page.get_by_text(f"Step {trainer.global_step}: {count:,} Gaussians").wait_for()

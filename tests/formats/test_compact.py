@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import math
-import os
 import shutil
 import struct
 import subprocess
@@ -29,7 +28,7 @@ from lightsplat.viewing.model import open_model
 
 COMPACT = ["compressed.ply", "splat", "spz", "sog"]
 SAMPLES = CAPTURES.parent / "formats" / "splats"
-OUTSIDER = os.environ.get("SPLAT_TRANSFORM") or shutil.which("splat-transform")
+OUTSIDER = shutil.which("splat-transform")
 
 
 def likely_splats(count=600, rest=15, unit=1.0):

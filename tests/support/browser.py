@@ -1,7 +1,6 @@
 """Headless Chromium, kept off the network."""
 
 import io
-import os
 import shutil
 import time
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
+CHROMIUM = shutil.which("chromium")
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
 
 _QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
