@@ -8,17 +8,15 @@ noise. The guards change no bit, so both also do the same arithmetic.
 
 import argparse
 import logging
-import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from greenlet import greenlet
 from quiet import quiet_trainer
 from torch import Tensor, nn
+from turns import print_difference
 
 from lightsplat import SceneDataModule, SplatModule
 from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, GradientClamp, NaNRepair
@@ -27,40 +25,12 @@ from lightsplat.densification import AdaptiveRule
 Fit = Callable[[list[L.Callback]], None]
 
 
-class TakeTurns(L.Callback):
-    """Times each whole step, and then lets the other run take one."""
-
-    def __init__(self, first: int, steps: int) -> None:
-        self.first, self.steps = first, steps
-        self.seconds: list[float] = []
-        self._began = 0.0
-
-    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
-        if trainer.global_step > self.first:
-            self.seconds.append(time.perf_counter() - self._began)
-        trainer.should_stop = len(self.seconds) >= self.steps
-        greenlet.getcurrent().parent.switch()
-        self._began = time.perf_counter()
-
-
 def compare(name: str, fit: Fit, first: int, steps: int) -> None:
-    plain, guarded = TakeTurns(first, steps), TakeTurns(first, steps)
     guards = [AnomalyDetector(), GradientClamp(), NaNRepair()]
-    runs = [greenlet(lambda: fit([plain])), greenlet(lambda: fit([guarded, *guards]))]
-    while runs := [run for run in runs if not run.dead]:
-        for run in runs:
-            with torch.enable_grad():
-                run.switch()
+    fits = (lambda clock: fit([clock]), lambda clock: fit([clock, *guards]))
+    print_difference(name, fits, first, steps)
     if guards[0].incidents:
         raise SystemExit(f"The run was not healthy: {guards[0].incidents[0]}")
-    base = statistics.mean(plain.seconds)
-    extra = [b - a for a, b in zip(plain.seconds, guarded.seconds, strict=True)]
-    mean, error = statistics.mean(extra), statistics.stdev(extra) / len(extra) ** 0.5
-    print(
-        f"| {name} | {base * 1e3:,.1f} ms | {mean * 1e3:.1f} ± {error * 1e3:.1f} ms "
-        f"| {mean / base:.1%} |",
-        flush=True,
-    )
 
 
 def splats(capture: Path, count: int) -> Fit:

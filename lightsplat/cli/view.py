@@ -34,9 +34,13 @@ def main(arguments: Sequence[str]) -> None:
     browser.show(model.splats)
     print(f"Open {browser.url} in a browser. Ctrl-C stops.", flush=True)
     with suppress(KeyboardInterrupt):
-        while True:
-            time.sleep(3600)
+        _wait()
     browser.close()
+
+
+def _wait() -> None:
+    while True:
+        time.sleep(3600)
 
 
 def _capture_of_run(options: argparse.Namespace) -> Path | None:

@@ -48,6 +48,20 @@ def write_transforms(folder, scene, edit=lambda contents: None, name="transforms
     return folder
 
 
+def write_photos(folder):
+    """Five, of three noisy walls at different depths, from a camera that slides sideways."""
+    noise = np.random.default_rng(0).integers(0, 256, (3, 40, 140, 3), np.uint8)
+    walls = [
+        np.array(Image.fromarray(n).resize((560, 160), Image.Resampling.BICUBIC)) for n in noise
+    ]
+    folder.mkdir()
+    for i in range(5):
+        strips = [
+            wall[:, i * shift :][:, :320] for wall, shift in zip(walls, (20, 50, 32), strict=True)
+        ]
+        Image.fromarray(np.vstack(strips)).save(folder / f"{i} é.png")
+
+
 def write_points(path, points, colors, text=False):
     properties = [f"double {n}" for n in "xyz"] + [f"uchar {n}" for n in ("red", "green", "blue")]
     header = ["ply", f"format {'ascii' if text else 'binary_little_endian'} 1.0"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.captures import moved, write_capture
+from support.captures import moved, write_capture, write_photos
 from support.scenes import CAPTURES
 from support.training import count, fit, psnr, small_data
 
@@ -178,17 +178,7 @@ def test_a_mistake_ends_in_one_message_and_writes_nothing(arguments, message):
 
 @pytest.mark.filterwarnings("always::lightsplat.errors.LightsplatWarning")
 def test_poses_places_photos_that_can_then_be_trained_on(capsys):
-    """Of three noisy walls at different depths, from a camera that slides sideways."""
-    noise = np.random.default_rng(0).integers(0, 256, (3, 40, 140, 3), np.uint8)
-    walls = [
-        np.array(Image.fromarray(n).resize((560, 160), Image.Resampling.BICUBIC)) for n in noise
-    ]
-    Path("my photos").mkdir()
-    for i in range(5):
-        strips = [
-            wall[:, i * shift :][:, :320] for wall, shift in zip(walls, (20, 50, 32), strict=True)
-        ]
-        Image.fromarray(np.vstack(strips)).save(f"my photos/{i} é.png")
+    write_photos(Path("my photos"))
     Image.new("RGB", (320, 480)).save("my photos/lens cap.png")
     run("poses", "my photos", "capture")
     output = capsys.readouterr()
