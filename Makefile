@@ -16,6 +16,7 @@ test: lint ## Linters, the type checker and the tests
 gpu-check: .venv/.installed ## On a GPU: the tests that need one, then the speed beside gsplat's
 	$(BIN)/python -c 'from lightsplat._native import cuda; import torch; cuda.core(); torch.cuda.init()'
 	compute-sanitizer --version
+	$(BIN)/python -c 'from lightsplat.rendering.gsplat_adapter import load_gsplat; load_gsplat()'
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/gpu_step.py
 

@@ -10,11 +10,10 @@ import argparse
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import lightning as L
 import torch
-from quiet import quiet_trainer
+from quiet import FixedDegree, quiet_trainer
 from torch import Tensor, nn
 from turns import print_difference
 
@@ -41,12 +40,8 @@ def splats(capture: Path, count: int) -> Fit:
     if len(trained.splats["means"]) != count:
         raise SystemExit(f"The scene grew to {len(trained.splats['means']):,} Gaussians only.")
 
-    class FullDegree(SplatModule):
-        def render(self, *camera: Any, **options: Any) -> Any:
-            return super().render(*camera, **options | {"sh_degree": self.sh_degree})
-
     def fit(callbacks: list[L.Callback]) -> None:
-        module = FullDegree(default_callbacks=False, coarse_to_fine=False)
+        module = FixedDegree(default_callbacks=False, coarse_to_fine=False)
         module.load_state_dict(trained.state_dict())
         own = SceneDataModule(capture)
         own.scene = data.scene

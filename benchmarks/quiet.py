@@ -1,10 +1,17 @@
-"""A Trainer that only trains."""
+"""A Trainer that only trains, and a module whose steps are all alike."""
 
 import logging
 import warnings
 from typing import Any
 
 import lightning as L
+
+from lightsplat import SplatModule
+
+
+class FixedDegree(SplatModule):
+    def render(self, *camera: Any, **options: Any) -> Any:
+        return super().render(*camera, **options | {"sh_degree": self.sh_degree})
 
 
 def quiet_trainer(max_steps: int, *callbacks: L.Callback, **options: Any) -> L.Trainer:

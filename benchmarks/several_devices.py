@@ -21,7 +21,7 @@ import lightning as L
 import psutil
 import torch
 from memory import memory
-from quiet import quiet_trainer
+from quiet import FixedDegree, quiet_trainer
 
 from lightsplat import SceneDataModule, SplatModule
 from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, GradientClamp, NaNRepair
@@ -30,7 +30,7 @@ SETUPS = {"One process": (1, "auto"), "`ddp`": (2, "ddp"), "`sharded`": (2, "sha
 WARM_UP = 5  # turns, by which the snapshot holds the moments too
 
 
-class Dense(SplatModule):
+class Dense(FixedDegree):
     """Full degree from the first step, on `count` Gaussians scattered about the points."""
 
     count = 0
@@ -42,9 +42,6 @@ class Dense(SplatModule):
         splats["means"] += torch.randn(self.count, 3, generator=generator) * splats["scales"].exp()
         splats["scales"] += torch.tensor(len(points) / self.count).log() / 2  # the same cover
         return splats
-
-    def render(self, *camera: Any, **options: Any) -> Any:
-        return super().render(*camera, **options | {"sh_degree": self.sh_degree})
 
 
 class Meter(L.Callback):

@@ -18,7 +18,7 @@ from typing import Any
 
 import lightning as L
 import torch
-from quiet import quiet_trainer
+from quiet import FixedDegree, quiet_trainer
 
 from lightsplat import SceneDataModule, SplatModule, save_splats
 from lightsplat.callbacks import DensificationScheduler
@@ -38,11 +38,6 @@ class StepClock(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         self.starts.append(time.perf_counter())
         trainer.should_stop = len(self.starts) > self.steps
-
-
-class FixedDegree(SplatModule):
-    def render(self, *camera: Any, **options: Any) -> Any:
-        return super().render(*camera, **options | {"sh_degree": self.sh_degree})
 
 
 def mean_step(stamps: list[float]) -> float:

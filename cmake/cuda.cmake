@@ -61,6 +61,7 @@ function(build_cuda_half)
     message(FATAL_ERROR "${log}\nThe CUDA kernels did not compile. Put a working nvcc on the PATH "
                         "or name it in CUDACXX, or leave LIGHTSPLAT_CUDA unset.")
   else()
-    set(cuda_build "not built, as a GPU was found but no working nvcc" PARENT_SCOPE)
+    set(cuda_build "not built, as a GPU was found but no working nvcc (LIGHTSPLAT_CUDA=1 shows why)"
+        PARENT_SCOPE)
   endif()
 endfunction()

@@ -7,5 +7,9 @@ random_points: ${default:} # Gaussians in a random start
 coarse_to_fine: ${default:} # train the first part of the run at a smaller size
 absgrad: ${default:} # densify by the magnitudes of the pixels' gradients, which cannot cancel
 antialiased: ${default:} # fade splats that are smaller than a pixel
+compensate_exposure: ${default:} # learn each training photo's exposure and white balance
+refine_poses: ${default:} # learn a correction to each training photo's pose
+floater_weight: ${default:} # of a penalty on opacity; try 0.01
+needle_weight: ${default:} # of a penalty on long, thin Gaussians; try 0.1
 background: ${default:} # black, white, random or [r,g,b]
 backend: ${default:} # auto, native, gsplat or reference

@@ -4,6 +4,7 @@
 #include "cpu/loss.h"
 #include "cpu/parallel.h"
 #include "cpu/scan.h"
+#include "cpu/statistics.h"
 #include "python/arguments.h"
 
 namespace nb = nanobind;
@@ -133,6 +134,15 @@ void bind_optimisation(nb::module_ &m) {
     adam_update(AdamStep(lr, beta1, beta2, eps, step), size, data<const float>(grad, size, "grad"),
                 data<float>(param, size, "param"), data<float>(mean, size, "exp_avg"),
                 data<float>(mean_square, size, "exp_avg_sq"), threads);
+  });
+  m.def("screen_statistics", [](const Array &gradients, const Array &radii, double unit_x,
+                                double unit_y, const Array &totals, int threads) {
+    const int64_t images = extent(radii, 0, "radii"), count = extent(radii, 1, "radii");
+    const nb::gil_scoped_release unlocked;
+    return screen_statistics(images, count,
+                             data<const float>(gradients, 2 * images * count, "gradients"),
+                             data<const int32_t>(radii, 2 * images * count, "radii"), unit_x,
+                             unit_y, data<float>(totals, 2 * count, "totals"), threads);
   });
   m.def("norms", [](const std::vector<Array> &arrays, int threads) {
     const std::vector<Span> spans = spans_of(arrays);

@@ -1,5 +1,6 @@
 """Loads the CUDA half of the core, if it was built, and runs it on torch's device and stream."""
 
+import re
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -25,11 +26,21 @@ def build() -> str:
 def problem() -> str | None:
     """Why the kernels cannot run here, or None if they can."""
     try:
-        return _load().device_problem() or None
+        return _load().device_problem() or _too_old()
     except ImportError as error:
         if _native.available() and build().startswith("not"):
             return f"they were {build()}. To build them, reinstall with LIGHTSPLAT_CUDA=1"
         return f"they did not load ({error})"
+
+
+def _too_old() -> str | None:
+    """A build also runs on any newer GPU than it was made for."""
+    built = [int(number) for number in re.findall(r"sm_(\d+)", build())]
+    if built and torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability()
+        if 10 * major + minor < min(built):
+            return f"they were {build()}, and this GPU is sm_{major}{minor}. Reinstall here"
+    return None
 
 
 def _load() -> Any:

@@ -1,10 +1,12 @@
 """Arguments that several commands take."""
 
 import argparse
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from lightsplat._log import warn
 from lightsplat.errors import InputError, require_number
 
 if TYPE_CHECKING:
@@ -23,10 +25,10 @@ def add_splats(parser: argparse.ArgumentParser) -> None:
 
 def add_capture_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--downscale", type=float, help="divides the photos' size (default: over 1,600 pixels)")
-    add("--holdout-every", type=int, default=8, metavar="N", help="as in training (default: 8)")
-    add("--masks", default=True, metavar="FOLDER", help="where the masks are, if not in masks/")
-    add("--no-masks", dest="masks", action="store_false", help="ignore the masks")
+    add("--downscale", type=float, help="divides the photos' size (default: as in training)")
+    add("--holdout-every", type=int, metavar="N", help="(default: as the run had it, or 8)")
+    add("--masks", metavar="FOLDER", help="where the masks are, if not in masks/")
+    add("--no-masks", dest="masks", action="store_const", const=False, help="ignore the masks")
 
 
 def add_look_options(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +46,37 @@ def add_views(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--views", choices=choices, default="held-out", help="(default: held-out)")
 
 
-def check_capture_options(options: argparse.Namespace) -> None:
+def _config_of_run(splats: Path | None) -> dict[str, Any]:
+    """For a run's own folder, PLY or checkpoint. Empty for any other file."""
+    import yaml
+
+    if splats is not None:
+        path = splats.expanduser()
+        run = {"splat.ply": path.parent, "last.ckpt": path.parent.parent}.get(path.name, path)
+        with suppress(OSError, LookupError, TypeError, ValueError, yaml.YAMLError):
+            config = yaml.safe_load((run / "config.yaml").read_text())
+            return {"path": config["data"]["path"], **config["model"], **config["data"]}
+    return {}
+
+
+def settle_capture_options(options: argparse.Namespace) -> None:
+    """What is not given is as the run had it, so that no photo changes sides or size unasked."""
+    run = _config_of_run(getattr(options, "splats", None))
+    defaults = {"downscale": None, "holdout_every": 8, "masks": True, "background": None}
+    for name, default in defaults.items():
+        if getattr(options, name, None) is None:
+            setattr(options, name, run.get(name, default))
+    options.antialiased = getattr(options, "antialiased", False) or run.get("antialiased", False)
+    own = Path(str(run["path"] or "builtin")) if run else None
+    if own is not None and (run["path"] is None or own.exists()):
+        if options.capture is not None and options.capture.expanduser().resolve() != own.resolve():
+            warn(f"These Gaussians were trained on {own}, which is another capture or a copy.")
+        options.capture = options.capture or own
+    if (
+        options.holdout_every
+        and run.get("holdout_every", options.holdout_every) != options.holdout_every
+    ):
+        warn(f"The run had `holdout_every`={run['holdout_every']}, so it has seen held-out photos.")
     require_number("--holdout-every", options.holdout_every, 0, whole=True)
     if options.downscale is not None:
         require_number("--downscale", options.downscale, 1)
@@ -54,7 +86,6 @@ def scene_of(options: argparse.Namespace) -> "Scene":
     from lightsplat.data.builtin import builtin_scene
     from lightsplat.data.loading import load_scene
 
-    check_capture_options(options)
     if str(options.capture) == "builtin" and not options.capture.exists():
         return builtin_scene(options.downscale or 1)
     return load_scene(options.capture.expanduser(), options.downscale, options.masks)
@@ -74,10 +105,8 @@ def model_of(options: argparse.Namespace, scene: "Scene | None") -> "Model":
 
     model = open_model(options.splats, None if scene is None else scene.normalised_frame())
     if (background := options.background) is not None:
-        try:
+        with suppress(ValueError, AttributeError):
             background = [float(part) for part in background.split(",")]
-        except ValueError:
-            background = options.background
         model = replace(model, background=scoring_color(background))
     return replace(model, antialiased=model.antialiased or options.antialiased)
 

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("capture", type=Path, help="the capture's folder")
     _arguments.add_capture_options(parser)
     options = parser.parse_args(arguments)
-    _arguments.check_capture_options(options)
+    _arguments.settle_capture_options(options)
 
     from lightsplat.data import inspection
     from lightsplat.data.captures import read_capture
@@ -27,6 +27,7 @@ def main(arguments: Sequence[str]) -> None:
 
     found = survey(read_capture(options.capture.expanduser()), options.downscale, options.masks)
     inspection.verify_files(found)
+    found.errors += inspection.unusable_split(found, options.holdout_every)
     for label, value in _facts(found, options.holdout_every).items():
         print(f"{label:<14}{value}")
     print()

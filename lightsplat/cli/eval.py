@@ -21,13 +21,18 @@ _HOPELESS_PSNR = 12
 def main(arguments: Sequence[str]) -> None:
     parser = _arguments.parser_for("eval", __doc__)
     _arguments.add_splats(parser)
-    parser.add_argument("capture", type=Path, help="the capture's folder, or `builtin`")
+    parser.add_argument(
+        "capture", type=Path, nargs="?", help="its folder, or `builtin` (default: the run's)"
+    )
     _arguments.add_views(parser)
     _arguments.add_capture_options(parser)
     _arguments.add_look_options(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write each view's scores")
     parser.add_argument("--lpips", action="store_true", help="needs torchvision and a download")
     options = parser.parse_args(arguments)
+    _arguments.settle_capture_options(options)
+    if options.capture is None:
+        raise InputError(f"{options.splats} is not a run's own file. Give the capture after it.")
 
     scene = _arguments.scene_of(options)
     model = _arguments.model_of(options, scene).on_best_device()

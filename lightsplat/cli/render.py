@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = _arguments.parser_for("render", __doc__)
     add = parser.add_argument
     _arguments.add_splats(parser)
-    add("capture", type=Path, nargs="?", help="its folder, or `builtin`; without, a video orbits")
+    add("capture", type=Path, nargs="?", help="its folder, or `builtin` (default: the run's)")
     add("-o", "--out", type=Path, required=True, help="a folder; or a .mp4, .webp or .gif file")
     _arguments.add_views(parser)
     add("--seconds", type=float, default=15, help="the video's length (default: 15)")
@@ -30,6 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     _arguments.add_capture_options(parser)
     _arguments.add_look_options(parser)
     options = parser.parse_args(arguments)
+    _arguments.settle_capture_options(options)
     require_number("--seconds", options.seconds, 0, 3600)
     require_number("--fps", options.fps, 1, 240)
 
@@ -97,5 +98,5 @@ def _write_video(model: "Model", scene: "Scene | None", options: argparse.Namesp
     frames = (
         model.render(viewmat, K, size)[0] for viewmat in tqdm(viewmats, "Rendering", disable=None)
     )
-    save_video(frames, size, options.out, options.fps)
+    save_video(frames, count, size, options.out, options.fps)
     print(f"Wrote {count} frames of {size[0]}x{size[1]} to {options.out}.")

@@ -1,6 +1,5 @@
 """`lightsplat view`: show a checkpoint or a splat file in a browser."""
 
-import argparse
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
 
     require_viser()
     model = open_model(options.splats)
-    options.capture = options.capture or _capture_of_run(options)
+    _arguments.settle_capture_options(options)
     views = [] if options.capture is None else _arguments.scene_of(options).views
     browser = Browser(model.splats, model.frame, views, options.host, options.port, options.up)
     browser.show(model.splats)
@@ -41,16 +40,3 @@ def main(arguments: Sequence[str]) -> None:
 def _wait() -> None:
     while True:
         time.sleep(3600)
-
-
-def _capture_of_run(options: argparse.Namespace) -> Path | None:
-    """For a run's own folder, PLY or checkpoint."""
-    import yaml
-
-    path = options.splats.expanduser()
-    run = {"splat.ply": path.parent, "last.ckpt": path.parent.parent}.get(path.name, path)
-    with suppress(OSError, LookupError, TypeError, ValueError, yaml.YAMLError):
-        capture = yaml.safe_load((run / "config.yaml").read_text())["data"]["path"]
-        if capture is None or Path(capture).exists():
-            return Path(capture or "builtin")
-    return None

@@ -8,6 +8,7 @@ import numpy as np
 from lightsplat.data.captures.capture import Cloud, Shot
 from lightsplat.data.lenses import Lens
 from lightsplat.data.photos import Photo, in_parallel
+from lightsplat.data.scene import require_scorable
 from lightsplat.data.survey import Survey, listed, mismatch
 from lightsplat.errors import InputError
 
@@ -27,6 +28,16 @@ def verify_files(found: Survey) -> None:
         return None
 
     found.errors += filter(None, in_parallel(problem, [photo for _, photo in found.photos]))
+
+
+def unusable_split(found: Survey, holdout_every: int) -> Iterator[str]:
+    training, held_out = found.scene().split(holdout_every)
+    if found.photos and not training:
+        yield "No photo is left to train on. Hold out fewer, or mend the masks."
+    try:
+        require_scorable(held_out or training)
+    except InputError as error:
+        yield str(error)
 
 
 def _in_camera(shot: Shot, points: np.ndarray) -> np.ndarray:

@@ -125,4 +125,10 @@ def _sources(lens: Lens, size: Size) -> tuple[Tensor, Tensor | None]:
     sources = lens.camera().img_from_cam(rays.reshape(-1, 3)) / (lens.width, lens.height) * 2 - 1
     grid = torch.from_numpy(sources).float().view(1, height, width, 2)
     valid = (grid[0].abs() <= 1).all(-1)  # also false for NaN
+    # Beyond some angle a strong distortion folds back, and would show the photo's middle again.
+    across, down = (grid[0].diff(dim=axis) for axis in (1, 0))
+    folded = across[:-1, :, 0] * down[:, :-1, 1] <= across[:-1, :, 1] * down[:, :-1, 0]
+    if folded.any():
+        slopes = torch.from_numpy(np.hypot(rays[..., 0], rays[..., 1]))
+        valid &= slopes < slopes[:-1, :-1][folded].min()
     return grid.nan_to_num(0, 0, 0), None if valid.all() else valid

@@ -1,12 +1,13 @@
 """Views as batches.
 
 A batch is a dict: `image` [B, H, W, 3] in [0, 1] over black, `viewmat` [B, 4, 4] in the training
-frame, `K` [B, 3, 3], and `name`, a list of B strings. If a photo has them, there are also `alpha`
-[B, H, W, 1] in [0, 1] and `mask` [B, H, W, 1], which is true where a pixel counts.
+frame, `K` [B, 3, 3], `index` [B] among the scene's views, and `name`, a list of B strings. If a
+photo has them, there are also `alpha` [B, H, W, 1] in [0, 1] and `mask` [B, H, W, 1], which is true
+where a pixel counts.
 """
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -89,7 +90,13 @@ class ViewLoader:
 
     def _batches(self, groups: Iterable[list[View]]) -> Iterator[Batch]:
         each = map if all(view.in_memory for view in self.views) else in_parallel
-        return each(partial(make_batch, frame=self.data.frame), groups)
+        frame, indices = self.data.frame, {id(v): i for i, v in enumerate(self.data.scene.views)}
+
+        def make(views: list[View]) -> Batch:
+            index = torch.tensor([indices[id(view)] for view in views], device="cpu")
+            return make_batch(views, frame) | {"index": index}
+
+        return each(make, groups)
 
 
 class TrainingLoader(ViewLoader):

@@ -34,7 +34,10 @@ def find_masks(
 
     paths: list[Path | None] = [None] * len(shots)
     if usual is not None:
-        names = [split_name(folder, shot.file)[1] for shot in shots]
+        parts = [split_name(folder, shot.file) for shot in shots]
+        names = [name for _, name in parts]
+        if len({top for top, _ in parts}) > 1:  # such as `train/` and `test/`
+            names = [f"{top}/{name}" for top, name in parts]
         # COLMAP adds ".png" to a photo's whole name, and nerfstudio keeps its stem.
         whole, stems = usual.find_all([f"{name}.png" for name in names]), usual.find_all(names)
         paths = [first or second for first, second in zip(whole, stems, strict=True)]

@@ -17,6 +17,9 @@ Size = tuple[int, int]  # width and height
 
 EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".avif")
 
+_TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_TO_UPRIGHT = {tag: Image.Transpose[name] for tag, name in enumerate(_TURNS.split(), 2)}
+
 # Pillow refuses from 179 million pixels on, and warns from half that, which cameras now reach.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
@@ -55,7 +58,10 @@ def read_header(path: Path) -> Header:
         exif = {} if image.format == "PNG" and "exif" not in image.info else image.getexif()
         orientation = exif.get(ExifTags.Base.Orientation)
         orientation = next((known for known in range(2, 9) if known == orientation), 1)
-        return Header(image.size, orientation, image.has_transparency_data)
+        swapped = image.format == "TIFF" and orientation >= 5
+        return Header(
+            image.size[::-1] if swapped else image.size, orientation, image.has_transparency_data
+        )
 
 
 def check_whole(path: Path) -> None:
@@ -65,8 +71,16 @@ def check_whole(path: Path) -> None:
         image.load()
 
 
+def _as_stored(image: Image.Image) -> Image.Image:
+    """Pillow turns a TIFF as it loads it, and no other kind of file."""
+    orientation = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else 1
+    if orientation not in _TO_UPRIGHT:
+        return image
+    return image.transpose(_TO_UPRIGHT[{6: 8, 8: 6}.get(orientation, orientation)])
+
+
 def _as_8_bit(image: Image.Image, upright: bool) -> Image.Image:
-    image = ImageOps.exif_transpose(image) if upright else image
+    image = ImageOps.exif_transpose(image) if upright else _as_stored(image)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
     if image.mode == "F":
@@ -91,9 +105,8 @@ def read_photo(path: Path, size: Size, upright: bool = False) -> Pixels:
 def read_mask(path: Path, size: Size, orientation: int = 1) -> Tensor | None:  # [H, W]
     """True where no black or transparent pixel of the file falls. None if that is everywhere."""
     with _opened(path) as file:
-        if orientation != 1:
-            file.getexif()[ExifTags.Base.Orientation] = orientation
-        image = ImageOps.exif_transpose(file) if orientation != 1 else file
+        image = _as_stored(file)
+        image = image.transpose(_TO_UPRIGHT[orientation]) if orientation != 1 else image
         if image.mode not in ("1", "L", "F") and not image.mode.startswith("I"):
             black = Image.new("RGBA", image.size, "black")
             image = Image.alpha_composite(black, image.convert("RGBA")).convert("L")

@@ -40,7 +40,7 @@ def reconstruct(photos: Path, out: Path, matching: str, camera_model: str) -> Ou
     """Fills `out` with `images/` and `sparse/0/`, and leaves nothing there if it fails."""
     if not photos.is_dir():
         raise InputError(f"There is no folder {photos}. Give one that holds photographs.")
-    photos = photos / "images" if (photos / "images").is_dir() else photos
+    given, photos = photos, photos / "images" if (photos / "images").is_dir() else photos
     names, in_place = _readable(photos), photos.resolve() == (out / "images").resolve()
     for taken in (out / "sparse", *([] if in_place else [out / "images"])):
         if taken.exists():
@@ -58,6 +58,10 @@ def reconstruct(photos: Path, out: Path, matching: str, camera_model: str) -> Ou
                 for name in names:
                     _link_or_copy(photos / name, work / "images" / name)
                 (work / "images").rename(out / "images")
+            masks = next((m for m in (photos / "masks", given / "masks") if m.is_dir()), None)
+            if masks is not None and not (out / "masks").exists():
+                for path in list_images(masks):
+                    _link_or_copy(path, out / "masks" / path.relative_to(masks))
             (work / "result").rename(out / "sparse")
     except OSError as error:
         raise StorageError(f"Cannot write to {out}: {error}. Choose another OUT.") from error

@@ -104,8 +104,9 @@ class Scene:
             training = [view for view in self.views if view.split == "train"]
             held_out = [view for view in self.views if view.split == scored]
         else:
-            training = [view for i, view in enumerate(self.views) if i % holdout_every]
-            held_out = self.views[::holdout_every]
+            used = [view for view in self.views if view.split != "unused"]
+            training = [view for i, view in enumerate(used) if i % holdout_every]
+            held_out = used[::holdout_every]
         return [v for v in training if not v.blank], [v for v in held_out if not v.blank]
 
     def camera_positions(self) -> Tensor:  # [V, 3]

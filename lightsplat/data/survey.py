@@ -21,6 +21,7 @@ from lightsplat.errors import InputError
 
 MAX_SIDE = 1600  # above which a photo is scaled down, unless a `downscale` is given
 _WITNESSES = 3  # photos that are compared with the points' colours, to settle a doubt
+_USUAL_GROWTH = 1.25  # by undistortion; a fisheye's is more
 _CLEARLY = 0.75
 
 
@@ -92,14 +93,16 @@ def _find_photos(result: Survey, shots: list[Shot], downscale: float | None) -> 
         groups[top].append((shot, name))
     found: dict[int, _Found] = {}
     for top, members in groups.items():
-        copies = scaled_copies(folder, top) or {1: folder / "images" if top == "." else folder}
+        copies = scaled_copies(folder, top)
+        if not copies and len(groups) == 1:  # the one folder may have another name, or be gone
+            copies = {1: folder}
         # The copy of the size asked for if there is one, and otherwise the largest.
         best: list[_Found] = []
         for factor in sorted(copies, key=lambda factor: (factor != downscale, factor)):
             paths = Finder(copies[factor]).find_all([name for _, name in members])
             here = [_Found(s, p, factor) for (s, _), p in zip(members, paths, strict=True) if p]
             best = here if len(here) > len(best) else best
-            if len(best) == len(members):
+            if len(best) > len(members) / 2:  # the others were deleted on purpose
                 break
         if best and best[0].factor > 1:
             log.info(
@@ -134,7 +137,8 @@ def _photo(found: _Found, mask: Path | None, downscale: float | None) -> Photo:
                 f"{lens.height}, which is another shape. Use the photos that the poses were "
                 "computed from, neither cropped nor rotated."
             )
-        asked = math.ceil(max(size) / MAX_SIDE) if downscale is None else downscale / found.factor
+        side = max(*size, max(lens.pinhole(size)[1]) / _USUAL_GROWTH)
+        asked = math.ceil(side / MAX_SIDE) if downscale is None else downscale / found.factor
         photo = Photo(found.path, header, lens, scaled_size(size, max(1, asked)), upright, mask)
         lens.pinhole(photo.scaled)
     except InputError as error:

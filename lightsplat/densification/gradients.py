@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightsplat import _native
 from lightsplat._native import cuda, dense
 
 
@@ -43,7 +44,7 @@ class ScreenGradients:
     def mean(self) -> Tensor:  # [N]
         return self.rows["sum"] / self.rows["views"].clamp(min=1)
 
-    def add(self, info: Mapping[str, Any], loss_scale: float | Tensor = 1.0) -> Tensor | None:
+    def add(self, info: Mapping[str, Any], loss_scale: float | Tensor = 1.0) -> Tensor | int | None:
         """Take in a render's gradients at once. Returns how many were not finite."""
         if (measured := self.measure(info, loss_scale)) is None:
             return None
@@ -54,7 +55,7 @@ class ScreenGradients:
     @torch.no_grad()
     def measure(
         self, info: Mapping[str, Any], loss_scale: float | Tensor = 1.0
-    ) -> tuple[Tensor, Tensor] | None:
+    ) -> tuple[Tensor, Tensor | int] | None:
         """A render's part of the statistics, from our `info` or gsplat's, packed or not.
 
         Returns:
@@ -73,7 +74,8 @@ class ScreenGradients:
 
         # In units of half the image, for the loss of one view.
         factor = info["n_cameras"] / 2 / loss_scale
-        if cuda.serves(gradients) and info.get("gaussian_ids") is None:
+        fused = cuda.serves(gradients) or (_native.serves(gradients) and _native.available())
+        if fused and info.get("gaussian_ids") is None:
             return _measure_in_one_pass(gradients, info["radii"], sizes[0], factor)
         gradients = gradients.float() * factor
         parts = gradients.split(info["image_counts"]) if len(sizes) > 1 else [gradients]
@@ -111,11 +113,14 @@ def _measure_in_one_pass(
     radii: Tensor,  # [..., N, 2]
     size: tuple[int, int],
     factor: float | Tensor,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | int]:
     device, count = gradients.device, gradients.shape[-2]
+    arrays = [dense(values.flatten(0, -3)) for values in (gradients, radii.int())]
+    if not cuda.serves(gradients):
+        totals, units = _native.empty(2, count), [float(factor) * side for side in size]
+        return totals, _native.core().screen_statistics(*arrays, *units, totals, _native.threads())
     number, scale = (1.0, factor.float()) if isinstance(factor, Tensor) else (factor, None)
     totals, left_out = cuda.empty(device, 2, count), cuda.empty(device, dtype=torch.int64)
-    arrays = [dense(values.flatten(0, -3)) for values in (gradients, radii.int())]
     units = [number * side for side in size]
     cuda.call("screen_statistics", device, *arrays, *units, scale, totals, left_out)
     return totals, left_out

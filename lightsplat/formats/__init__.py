@@ -46,7 +46,10 @@ def load_splats(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     unbundled SOG is given by its folder or its `meta.json`.
     """
     path = Path(path).expanduser()
-    path = path / "meta.json" if path.is_dir() else path
+    if path.is_dir():
+        if not (path / "meta.json").is_file():
+            raise InputError(f"{path} is a folder, and no unbundled SOG. Give a splat file in it.")
+        path = path / "meta.json"
     module = sog if path.name.lower().endswith("meta.json") else format_of(path)
     placement = read_sidecar(path) if module.NEEDS_SIDECAR else Placement()
     with reading(path), np.errstate(all="ignore"):

@@ -31,8 +31,19 @@ def _bound_names(key: str) -> list[str]:
     return [f"{end}_{axis}" for end in ("min", "max") for axis in _AXES[key]]
 
 
+def _outliers_last(splats: Arrays) -> Arrays:
+    """One far Gaussian coarsens its whole chunk, so only the least visible share one with them."""
+    distances = np.abs(splats["means"] - np.median(splats["means"], 0)).max(-1)
+    last = distances > 10 * np.quantile(distances, 0.9)
+    if last.any():
+        weights = np.where(last, np.inf, splats["scales"].sum(-1) + splats["opacities"].clip(max=0))
+        last[weights.argsort()[: (~last).sum() % _CHUNK]] = True
+    order = last.argsort(kind="stable")
+    return {name: values[order] for name, values in splats.items()}
+
+
 def write(file: BinaryIO, splats: Arrays, placement: Placement) -> dict[str, int]:
-    splats = packing.in_morton_order(splats)
+    splats = _outliers_last(packing.in_morton_order(splats))
     count = len(splats["means"])
     quantise, starts = packing.Quantiser(count), np.arange(0, count, _CHUNK)
     vectors = splats | {"colors": splats["sh0"][:, 0] * SH_CONSTANT + 0.5}

@@ -55,7 +55,10 @@ def _read_body(file: BinaryIO, header: elements.Header) -> Arrays:
     properties = _properties(rest_count)
     del properties["normals"]
     if missing := [name for names in properties.values() for name in names if name not in present]:
-        raise InputError(f"it lacks {', '.join(missing)}. Give a file of splats, not of points.")
+        other = "2DGS's flat ones" if missing == ["scale_2"] else "points"
+        raise InputError(
+            f"it lacks {', '.join(missing)}. Give a file of 3D Gaussians, not {other}."
+        )
     check_count(count, rest_count)
 
     vertices = elements.read_tables(file, header)["vertex"]

@@ -67,9 +67,8 @@ class FusedAdam(torch.optim.Optimizer):
             torch.autograd.graph.increment_version(param)
             return
 
-        fused = param.is_cuda
-        if fused:
-            state["step"] = state["step"].to(param.device)
+        fused = param.is_cuda and all(t.is_contiguous() for t in (param, grad, *moments))
+        state["step"] = state["step"].to(param.device if fused else "cpu")
         torch_adam(
             *([param], [grad], [moments[0]], [moments[1]], [], [state["step"]]),
             fused=fused,

@@ -42,7 +42,8 @@ def photometric_loss(
 
 def _ssim(x: Tensor, y: Tensor) -> Tensor:
     window = torch.exp(-(torch.arange(-5, 6, dtype=x.dtype, device=x.device) ** 2) / (2 * 1.5**2))
-    maps = torch.cat([x, y, x * x + y * y, x * y], -1).permute(0, 3, 1, 2)
+    # Channels last would go to cuDNN, whose TF32 is too coarse for these variances.
+    maps = torch.cat([x, y, x * x + y * y, x * y], -1).permute(0, 3, 1, 2).contiguous()
     groups = maps.shape[1]
     kernel = (window / window.sum()).expand(groups, 1, 1, -1)
     maps = conv2d(maps, kernel, padding=(0, 5), groups=groups)

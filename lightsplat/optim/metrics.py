@@ -20,7 +20,7 @@ def image_scores(
 
     if mask is not None:  # or what it hides would reach into the SSIM of the pixels beside it
         render, target = render.where(mask, 0), target.where(mask, 0)
-    x, y = (image.float().permute(0, 3, 1, 2) for image in (render, target))
+    x, y = (image.float().permute(0, 3, 1, 2).contiguous() for image in (render, target))
     with torch.autocast(render.device.type, enabled=False):
         psnr = peak_signal_noise_ratio(x, y, data_range=1.0, reduction="none", dim=(1, 2, 3))
         ssim, by_pixel = structural_similarity_index_measure(

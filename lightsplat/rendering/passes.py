@@ -71,8 +71,28 @@ def _stack(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
 
 
+def _eye_if_usable(viewmat: list[float], K: list[float]) -> list[float] | None:
+    """The camera's position, by Cramer's rule."""
+    a, b, c, x, d, e, f, y, g, h, i, z = viewmat[:12]
+    adjugate = (
+        (e * i - f * h, c * h - b * i, b * f - c * e),
+        (f * g - d * i, a * i - c * g, c * d - a * f),
+        (d * h - e * g, b * g - a * h, a * e - b * d),
+    )
+    determinant = a * adjugate[0][0] + b * adjugate[1][0] + c * adjugate[2][0]
+    if not (1e-3 < abs(determinant) < 1e3 and K[0] > 0 and K[4] > 0):
+        return None
+    eye = [-(p * x + q * y + r * z) / determinant for p, q, r in adjugate]
+    return eye if sum(map(abs, (*viewmat, *K, *eye))) <= rules.MAX_MAGNITUDE else None
+
+
 def _usable_cameras(viewmats: Tensor, Ks: Tensor) -> tuple[list[Camera], Tensor]:
     """The [I] cameras with each bad one replaced by one that sees nothing; and which those were."""
+    if viewmats.is_cpu and not viewmats.requires_grad:  # a tenth of the time that torch takes
+        plain = list(map(_eye_if_usable, viewmats.flatten(1).tolist(), Ks.flatten(1).tolist()))
+        if None not in plain:
+            usable = map(Camera, viewmats, Ks, Ks.new_tensor(plain))
+            return list(usable), Ks.new_zeros(len(Ks), dtype=torch.bool)
     identity = torch.eye(4, dtype=Ks.dtype, device=Ks.device)
 
     def eyes(poses: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightsplat._files import atomic_write
+from lightsplat._memory import total_memory
 from lightsplat.errors import InputError, StorageError, UnsupportedError
 
 VIDEO_EXTENSIONS = (".mp4", ".webp", ".gif")
@@ -36,11 +37,19 @@ def shade_depth(depth: Tensor, alpha: Tensor) -> Tensor:  # [H, W], both
     return (0.1 + 0.9 * ((nearness - far) / (near - far).clamp(min=1e-30)).clamp(0, 1)) * alpha
 
 
-def save_video(frames: Iterable[Tensor], size: tuple[int, int], path: Path, fps: float) -> None:
+def save_video(
+    frames: Iterable[Tensor], count: int, size: tuple[int, int], path: Path, fps: float
+) -> None:
     """The format follows the extension. An MP4's sides must be even."""
     kind = path.suffix.lower()
     if kind not in VIDEO_EXTENSIONS:
         raise InputError(f"{path} is no kind of video. Use one of {', '.join(VIDEO_EXTENSIONS)}.")
+    needed = 4 * count * size[0] * size[1]
+    if kind != ".mp4" and needed > total_memory(torch.device("cpu")) / 8:
+        raise UnsupportedError(
+            f"A {kind} is made in memory, and this one would take {needed / 1e9:.1f} GB. Write an "
+            ".mp4, or lower `--seconds`, or raise `--downscale`."
+        )
     pictures = map(to_picture, frames)
     with atomic_write(path) as file:
         if kind != ".mp4":

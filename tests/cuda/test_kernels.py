@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.scenes import assert_agrees, needle, random_scene, relative_error, round_splats, truth
 
-from lightsplat import rasterization
+from lightsplat import _native, rasterization
 from lightsplat._native import cuda
 from lightsplat.densification.gradients import ScreenGradients
 from lightsplat.health import clamping, scan
@@ -115,13 +115,15 @@ def test_the_row_clamp_matches_torch(gpu_kernels, shape):
 
 @pytest.mark.parametrize("count", [0, 300])
 @pytest.mark.parametrize("scaler", [False, True])
-def test_the_densification_statistics_match_torch(gpu_kernels, count, scaler):
+def test_the_densification_statistics_match_torch(kernels, count, scaler, monkeypatch):
     scene = random_scene(count, views=2, size=(40, 30))
-    info = gpu_kernels(scene, absgrad=True).info
+    info = kernels(scene, absgrad=True).info
     for image, row in (info["radii"][..., 0] > 0).nonzero()[:3]:
         info["means2d"].absgrad[image, row, 1] = math.nan
-    loss_scale = torch.tensor(8.0, device=gpu_kernels.device) if scaler else 0.5
+    loss_scale = torch.tensor(8.0, device=kernels.device) if scaler else 0.5
     ours = ScreenGradients().measure(info, loss_scale)
     cuda.follow_renderer(False)
-    torch.testing.assert_close(ours, ScreenGradients().measure(info, loss_scale))
-    assert ours[1] == min(count, 3)
+    monkeypatch.setattr(_native, "available", lambda: False)
+    theirs = ScreenGradients().measure(info, loss_scale)
+    torch.testing.assert_close(ours[0], theirs[0])
+    assert ours[1] == theirs[1] == min(count, 3)

@@ -12,6 +12,7 @@ from support.builds import needs, run
 from support.scenes import ROOT, Renderer, assert_agrees, random_scene, truth
 
 from lightsplat import rasterization
+from lightsplat._native import cuda
 from lightsplat.optim import FusedAdam, photometric_loss
 
 pytestmark = pytest.mark.gpu
@@ -27,11 +28,17 @@ def test_native_agrees_with_gsplat_on_a_large_scene():
 
 @pytest.mark.usefixtures("real_kernels")
 @pytest.mark.parametrize("index", [0, -1], ids=["first", "last"])
-def test_the_kernels_follow_torchs_stream_and_device(index):
+def test_the_kernels_follow_torchs_stream_and_device(index, monkeypatch):
     device, scene = torch.device("cuda", index % torch.cuda.device_count()), random_scene()
-    with torch.cuda.stream(torch.cuda.Stream(device)):
-        torch.cuda._sleep(10**8)  # a kernel on any other stream would run before its inputs exist
+    stream, queues, launch = torch.cuda.Stream(device), set(), cuda._on_current_stream
+
+    def watched(function, *rest):
+        return launch(lambda queue, *given: queues.add(queue) or function(queue, *given), *rest)
+
+    monkeypatch.setattr(cuda, "_on_current_stream", watched)
+    with torch.cuda.stream(stream):
         result = Renderer("native", device)(scene)
+    assert queues == {(device.index, stream.cuda_stream)}
     assert torch.cuda.current_device() == 0
     assert_agrees(result, truth(scene))
 
@@ -53,6 +60,13 @@ def test_a_step_waits_for_the_device_once():
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
+def test_torchs_loss_keeps_float32s_precision_on_a_bright_smooth_image():
+    target = torch.full((1, 256, 256, 3), 0.9, device="cuda")
+    render = target + 0.004 * torch.randn_like(target)
+    exact = photometric_loss(render.double(), target.double())
+    assert photometric_loss(render, target).item() == pytest.approx(exact.item(), rel=0.05)
+
+
 @pytest.mark.parametrize("backend", ["native", "gsplat"])
 @pytest.mark.parametrize("strategy", ["ddp", "sharded"])
 def test_one_rank_trains_over_nccl(request, backend, strategy):
@@ -69,6 +83,7 @@ def test_one_rank_trains_over_nccl(request, backend, strategy):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing(tool):
     options = ("--tool", tool, "--error-exitcode", 1, "--kernel-name", "kns=lightsplat")
+    options += ("--report-api-errors", "no")  # torch handles some of its own
     tests = (ROOT / "tests" / "rendering" / "test_parity.py", ROOT / "tests" / "cuda")
     chosen = "native-cuda and (dense_scene or absgrad or activation or share_a_warp or short_run)"
     # Without torch's cache, each tensor is an allocation whose bounds the tool knows.

@@ -44,7 +44,9 @@ def test_a_short_run_uses_every_kernel_and_ends_as_on_the_cpu(gpu_kernels, monke
     expected = train("cpu", 40, *callbacks())
     assert count(module) > 200
     assert psnr(module) > psnr(train("cpu", 1)) + 2
-    assert psnr(module) == pytest.approx(psnr(expected), abs=0.2)
+    # A GPU's generator draws other samples for a split, as another seed would.
+    tolerance = 0.2 if str(gpu_kernels.device) == "cpu" else 0.7
+    assert psnr(module) == pytest.approx(psnr(expected), abs=tolerance)
 
 
 def test_the_guards_mend_a_run_on_these_kernels(gpu_kernels):

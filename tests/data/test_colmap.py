@@ -123,6 +123,35 @@ def test_a_missing_photo_does_not_take_its_namesakes(capture):
         assert len(SceneDataModule(capture).scene.views) == 9
 
 
+@pytest.mark.parametrize("place", ["right", "masks", "put aside"])
+def test_a_file_in_another_folder_is_not_a_missing_photo(capture, place):
+    rename("left/{}.png")(capture)
+    (capture / "images" / place).mkdir()
+    (capture / "images/left/view_01.png").rename(capture / "images" / place / "view_01.png")
+    with pytest.warns(LightsplatWarning, match="missing.*view_01"):
+        assert len(SceneDataModule(capture).scene.views) == 9
+
+
+def test_masks_are_not_taken_for_the_photos(capture):
+    (capture / "images").rename(capture / "masks")
+    with pytest.raises(InputError, match="None of the model's"):
+        SceneDataModule(capture).setup("fit")
+
+
+def test_a_deleted_photo_does_not_come_back_from_a_smaller_copy(capture):
+    shutil.copytree(capture / "images", capture / "images_2")
+    (capture / "images/view_01.png").unlink()
+    with pytest.warns(LightsplatWarning, match="missing.*view_01"):
+        assert len(SceneDataModule(capture).scene.views) == 9
+
+
+def test_a_broken_spare_model_is_passed_over(capture, scene):
+    (capture / "sparse/1").mkdir()
+    (capture / "sparse/1/cameras.bin").touch()
+    with pytest.warns(LightsplatWarning, match="sparse/1"):
+        assert_same_scene(SceneDataModule(capture).scene, scene)
+
+
 def test_a_name_that_fits_two_files_is_refused(capture):
     shutil.copy(capture / "images/view_01.png", capture / "images/view_01.tif")
     rewrite(lambda text: text.replace("view_01.png", "view_01.jpg"))(capture)

@@ -47,12 +47,13 @@ def test_colour_under_transparent_pixels_does_not_bleed(tmp_path):
 
 @pytest.mark.parametrize("orientation", [3, 6])
 @pytest.mark.parametrize("posed", ["as stored", "upright"])
-def test_photos_are_turned_as_they_were_for_the_poses(capture, scene, orientation, posed):
+@pytest.mark.parametrize("kind", ["png", "tiff"])
+def test_photos_are_turned_as_they_were_for_the_poses(capture, scene, orientation, posed, kind):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     for path in (capture / "images").iterdir():
         turn = {3: 180, 6: 90}[orientation] * (posed == "upright")
-        Image.open(path).rotate(turn, expand=True).save(path, exif=exif)
+        Image.open(path).rotate(turn, expand=True).save(path, kind, exif=exif)
     assert_same_scene(SceneDataModule(capture).scene, scene)
 
 

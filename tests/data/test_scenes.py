@@ -108,6 +108,15 @@ def test_pixels_that_undistortion_cannot_fill_are_masked():
     assert 0 < mask.float().mean() < 1
 
 
+def test_a_distortion_that_folds_back_shows_nothing_twice():
+    lens = Lens("SIMPLE_RADIAL", 64, 48, (30, 32, 24, -0.2))
+    mask = lens.undistort(Pixels(torch.zeros(48, 64, 3, dtype=torch.uint8))).mask
+    K, size = lens.pinhole((64, 48))
+    slopes = np.linalg.norm((pixel_centres(*size) - K[:2, 2]) / K.diagonal()[:2], axis=-1)
+    assert slopes[mask.flatten()].max() == pytest.approx(0.6**-0.5, rel=0.05)
+    assert slopes.max() > 2
+
+
 def test_a_shrunk_batch_keeps_its_rays():
     rays = (pixel_centres(65, 49) - (30, 26)) / 70
     batch = {

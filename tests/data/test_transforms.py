@@ -13,7 +13,7 @@ from support.damage import damaged, edits, read_or_refused
 from lightsplat import SceneDataModule
 from lightsplat.data.captures import read_capture, transforms
 from lightsplat.data.survey import survey
-from lightsplat.errors import InputError
+from lightsplat.errors import InputError, LightsplatWarning
 
 INTRINSICS = ("w", "h", "fl_x", "fl_y", "cx", "cy")
 APPLIED = torch.tensor([[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0]]).double()
@@ -102,6 +102,25 @@ def test_nerfstudios_split_is_kept(tmp_path, scene):
     listed = {"val_filenames": ["./images/view_04.png"]}
     data = SceneDataModule(write_transforms(tmp_path, scene, lambda c: c.update(listed)))
     assert (len(data.train_views), names(data.held_out_views)) == (9, [4])
+
+
+def test_photos_that_a_training_list_leaves_out_are_not_used(tmp_path, scene):
+    listed = {"train_filenames": [f"images/view_0{i}.png" for i in (2, 3, 5)]}
+    data = SceneDataModule(write_transforms(tmp_path, scene, lambda c: c.update(listed)))
+    assert (names(data.train_views), names(data.held_out_views)) == ([3, 5], [2])
+
+
+def test_namesakes_in_two_splits_keep_their_own_photos_and_masks(tmp_path, scene):
+    for split in ("train", "test"):
+        edit = each("file_path", lambda path, split=split: path.replace("images", split))
+        write_transforms(tmp_path, scene, edit, name=f"transforms_{split}.json")
+        (tmp_path / "images").rename(tmp_path / split)
+    shutil.copytree(tmp_path / "train", tmp_path / "masks" / "train")
+    masked = [v.split for v in SceneDataModule(tmp_path).scene.views if v.photo.mask_path]
+    assert masked == ["train"] * 10
+    shutil.rmtree(tmp_path / "test")
+    with pytest.warns(LightsplatWarning, match="without 10 photos"):
+        assert len(SceneDataModule(tmp_path).scene.views) == 10
 
 
 def test_a_file_in_a_subfolder_finds_its_photos(tmp_path, scene):

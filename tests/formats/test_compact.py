@@ -92,6 +92,14 @@ def test_any_units_keep_their_precision(kind, unit):
     assert_alike(load_splats(f"a.{kind}"), splats, unit)
 
 
+def test_far_gaussians_coarsen_one_chunk_of_a_compressed_ply():
+    splats = likely_splats(5000)
+    splats["means"][:8] *= 1000
+    save_splats(splats, "a.compressed.ply")
+    distances, _ = KDTree(load_splats("a.compressed.ply")["means"]).query(splats["means"])
+    assert (distances > 0.01).sum() <= 256
+
+
 def test_what_a_format_cannot_hold_is_counted():
     splats = likely_splats(3000)
     splats["means"][0], splats["sh0"][1:3] = 1e7, 9

@@ -250,4 +250,4 @@ def test_any_values_give_a_finite_result(render, mode, edits, size, sh_degree, e
     culled = ~result.info["radii"][0].all(-1).cpu()
     assert not any(result.grads[name][culled].any() for name in ROW_FIELDS)
     if render.backend == "native":
-        assert torch.equal(result.info["bad_rows"], truth(scene).info["bad_rows"])
+        assert torch.equal(result.info["bad_rows"].cpu(), truth(scene).info["bad_rows"])

@@ -75,6 +75,20 @@ def test_a_start_from_a_file_fits_the_module(trained):
     assert module.splats["features"].shape == (100, 3)
 
 
+def test_eval_takes_the_runs_own_settings():
+    run("train", "data.downscale=4", "data.holdout_every=0", "trainer.max_steps=3", "out_dir=run")
+    scores, metrics = evaluate("run/splat.ply"), json.loads(Path("run/metrics.json").read_text())
+    assert (scores["scored_on"], scores["psnr"]) == (
+        "training",
+        pytest.approx(metrics["psnr"], abs=0.01),
+    )
+
+
+def test_check_fails_where_training_would(trained):
+    with pytest.raises(SystemExit, match="would stop"):
+        run("check", trained[0], "--holdout-every", 1)
+
+
 def test_export_drops_bands_and_overwrites_only_if_asked(trained):
     run("export", trained[1] / "splat.ply", "a.ply", "--sh-degree", 1)
     assert load_splats("a.ply")["shN"].shape[1] == 3
@@ -103,8 +117,12 @@ def test_render_writes_colour_and_depth_in_the_captures_units(trained):
 @pytest.mark.parametrize(("name", "with_capture"), [("a.mp4", True), ("a.webp", False)])
 def test_render_writes_a_video_of_the_scene(trained, name, with_capture):
     capture, folder, _ = trained
-    source = [capture] if with_capture else ["--downscale", 20]
-    run("render", folder, *source, "-o", name, "--seconds", 1, "--fps", 12)
+    source = (
+        [folder, capture]
+        if with_capture
+        else [shutil.copy(folder / "splat.ply", "a.ply"), "--downscale", 20]
+    )
+    run("render", *source, "-o", name, "--seconds", 1, "--fps", 12)
     if with_capture:
         _, *frames = imageio_ffmpeg.read_frames(name)
         assert len(frames) == 12

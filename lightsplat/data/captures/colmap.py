@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightsplat._log import log
+from lightsplat._log import log, warn
 from lightsplat.data.captures import colmap_binary, colmap_text
 from lightsplat.data.captures.capture import Capture, Cloud, Shot, Sightings
 from lightsplat.data.captures.colmap_records import ImageRecord
@@ -57,8 +57,17 @@ def read_cloud(model: Path) -> tuple[np.ndarray, Cloud]:
 
 
 def largest(models: list[Path]) -> tuple[Path, list[ImageRecord]]:
-    images = {model: _parse(model, "images") for model in models}
-    model = max(models, key=lambda path: len(images[path]))
+    images, errors = {}, []
+    for model in models:
+        try:
+            images[model] = _parse(model, "images")
+        except InputError as error:
+            errors.append(error)
+    if not images:
+        raise errors[0]
+    for problem in errors:
+        warn(f"Going on without one of the models. {problem}")
+    model = max(images, key=lambda path: len(images[path]))
     if not images[model]:
         raise InputError(f"{_file(model, 'images')} has no posed images. Reconstruct again.")
     if len(models) > 1:

@@ -12,6 +12,8 @@ from lightsplat.data.pixels import EXTENSIONS
 from lightsplat.errors import InputError
 
 _MAX_DEPTH = 8
+_MOVED = 2  # the loosest kind of match
+_BY_PRODUCTS = ("mask", "depth", "normal", "semantic", "preview", "render")
 
 
 def _folded(text: str) -> str:
@@ -86,16 +88,30 @@ class Finder:
         """From the strictest to the loosest."""
         return [_folded(name), _stem(name), _stem(name.rpartition("/")[2])]
 
-    def candidates(self, name: str) -> tuple[int, list[Path]]:
+    def _candidates(self, name: str) -> tuple[int, list[Path]]:
         """How loose the best match is, and the files that match so well."""
         if os.path.isfile(self.folder / name):  # noqa: PTH113
             return -1, [self.folder / name]
-        keys = enumerate(self._keys(name))
-        return next(((key[0], self._index[key]) for key in keys if key in self._index), (9, []))
+        for key in enumerate(self._keys(name)):
+            paths = self._index.get(key, [])
+            if paths := [p for p in paths if key[0] < _MOVED or self._may_have_moved(name, p)]:
+                return key[0], paths
+        return _MOVED, []
+
+    def _may_have_moved(self, name: str, path: Path) -> bool:
+        """Into or out of a subfolder; but `left/1.png` is never `right/1.png`, nor its mask."""
+        named = _folded(name).split("/")[:-1]
+        stored = [_folded(part) for part in path.relative_to(self.folder).parts[:-1]]
+        short, long = sorted((named, stored), key=len)
+        by_product = any(part.startswith(_BY_PRODUCTS) for part in set(stored) - set(named))
+        return long[len(long) - len(short) :] == short and not by_product
 
     def find_all(self, names: Sequence[str]) -> list[Path | None]:
         """No file is given to one name if it fits another as well or better."""
-        matches = {name: self.candidates(name) for name in names}
+        matches = {name: self._candidates(name) for name in names}
+        if any(looseness < _MOVED for looseness, _ in matches.values()):
+            # The layout is as named, so a file in another folder was put aside on purpose.
+            matches = {n: m if m[0] < _MOVED else (_MOVED, []) for n, m in matches.items()}
         claims = Counter(
             (path, looseness) for looseness, paths in matches.values() for path in paths
         )

@@ -51,6 +51,7 @@ def _parsing(path: Path) -> Iterator[None]:
 def read(folder: Path, files: Mapping[str | None, Path]) -> Capture:
     shots: dict[str, Shot] = {}
     clouds: tuple[Cloud, Cloud | None] = (Cloud.empty(), None)
+    names_held_out = False
     for split, path in files.items():
         with _parsing(path):
             if path.stat().st_size > MAX_BYTES:
@@ -66,8 +67,12 @@ def read(folder: Path, files: Mapping[str | None, Path]) -> Capture:
             for frame in contents["frames"]:
                 shot = _shot(frame, contents, split, listed)
                 shots.setdefault(shot.name, shot)  # a photo that is trained on is not held out
+            if split in ("val", "test") or any(contents.get(f"{s}_filenames") for s in _SPLITS[1:]):
+                names_held_out = True
             if not len(clouds[0].points):
                 clouds = _clouds(folder, contents)
+    if names_held_out and not any(shot.split in ("val", "test") for shot in shots.values()):
+        warn("The capture's test photos are also training photos, so its split is not used.")
     description = str(files.get(None) or folder / "transforms_*.json")
     return Capture(folder, description, [shots[name] for name in sorted(shots)], *clouds)
 
