@@ -47,6 +47,7 @@ WORK: dict[str, tuple[str, Callable[[Any], tuple[float, float]]]] = {
         "Project, backward",
         lambda w: (1100 * w["drawn"], ROW * (w["all"] + w["drawn"])),
     ),
+    "screen_statistics": ("Densification statistics", lambda w: (8 * w["all"], 24 * w["all"])),
     "norms": ("The guards' scan", lambda w: (118 * w["all"], ROW * w["all"])),
     "adam_update": ("Adam", lambda w: (12 * 59 * w["all"], 7 * ROW * w["all"])),
 }
@@ -72,35 +73,28 @@ def bytes_per_second(size: float) -> float:
 
 
 class Meter(L.Callback):
-    """Stands in for the compiled core, to time each call into it."""
+    """Times each call into the compiled core."""
 
     def __init__(self, first: int, steps: int) -> None:
-        self._core, self._first, self.steps = _native.core(), first, steps
+        self._call, self._first, self.steps = _native.call, first, steps
         self.seconds: Counter[str] = Counter()
         self.work: Counter[str] = Counter()
         self._began = 0.0
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.__dict__["_core"], name)
-        if name not in WORK:
-            return found
-
-        def timed(*arguments: Any) -> Any:
-            began = time.perf_counter()
-            result = found(*arguments)
-            ended = time.perf_counter()
-            self.seconds[name] += ended - began
-            if name == "blend_forward":
-                self._count(*arguments[:4])
-                self._began += time.perf_counter() - ended
-            return result
-
-        return timed
+    def call(self, name: str, *arguments: Any) -> Any:
+        began = time.perf_counter()
+        result = self._call(name, *arguments)
+        ended = time.perf_counter()
+        self.seconds[name] += ended - began
+        if name == "blend_forward":
+            self._count(*arguments[:4])
+            self._began += time.perf_counter() - ended
+        return result
 
     def _count(self, width: int, height: int, bins: Any, colors: torch.Tensor) -> None:
         first, end = bins[2][:, 4:].numpy().astype("i2").reshape(len(bins[2]), 2, -1).swapaxes(0, 1)
-        pairs = int((end - first).clip(0).sum()) * self._core.TILE_SIZE // first.shape[1]
-        drawn = int(colors.numpy().any(-1).sum())
+        pairs = int((end - first).clip(0).sum()) * _native.core().TILE_SIZE // first.shape[1]
+        drawn = int(colors.detach().numpy().any(-1).sum())
         self.work.update(all=len(colors), drawn=drawn, entries=len(bins[2]), pairs=pairs)
         self.work.update(pixels=width * height)
 
@@ -121,8 +115,8 @@ def measure(source: SplatModule, data: SceneDataModule, steps: int = 170) -> Met
     module.load_state_dict(source.state_dict())
     densifier = DensificationScheduler(start=10_000, stop=1.0)
     with (
-        patch.object(_native, "core", lambda: meter),
-        patch.object(native_cpu, "core", lambda: meter),
+        patch.object(_native, "call", meter.call),
+        patch.object(native_cpu, "call", meter.call),
     ):
         quiet_trainer(30_000, densifier, meter).fit(module, data)
     return meter

@@ -4,15 +4,17 @@ import ctypes
 import mmap
 import os
 import sys
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from lightsplat.errors import UnsupportedError, require_choice
 
-_MAPPED_AFRESH = 8 << 20
+_MAPPED_AFRESH, _LARGEST_KEPT = 8 << 20, 31 << 20
 
 _forked = False
 
@@ -57,6 +59,9 @@ def _load(instruction_set: str) -> Any:
             "checkout, start it elsewhere or run `pip install -e .` there; otherwise reinstall."
         ) from error
     module.use_openmp(openmp_entry())
+    # Once it has freed a block this large, glibc keeps a step's buffers for the next step, where it
+    # would give them back and fault them in again.
+    torch.empty(_LARGEST_KEPT, dtype=torch.uint8, device="cpu")
     return module
 
 
@@ -78,6 +83,23 @@ def core() -> Any:
     return _load(instruction_set())
 
 
+def call(kernel: str, *arguments: Any) -> Any:
+    """Run a kernel on torch's threads. Its tensors must be dense."""
+    return getattr(core(), kernel)(*as_arrays(arguments), threads())
+
+
+def as_arrays(values: Sequence[Any]) -> list[Any]:
+    """Capsules, because a tensor's own `__dlpack__` is slower and may make streams wait."""
+    return [
+        to_dlpack(value)
+        if isinstance(value, torch.Tensor)
+        else as_arrays(value)
+        if isinstance(value, (tuple, list))
+        else value
+        for value in values
+    ]
+
+
 @cache
 def available() -> bool:
     """Whether there is a compiled core, for callers that can do without one."""
@@ -95,7 +117,7 @@ def serves(*tensors: torch.Tensor) -> bool:
 
 def dense(tensor: torch.Tensor | None) -> Any:
     """The tensor as the core takes its inputs."""
-    return None if tensor is None else tensor.detach().contiguous()
+    return None if tensor is None else tensor.contiguous()
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from lightsplat import _native
 from lightsplat.errors import UnsupportedError
@@ -81,16 +80,9 @@ def empty(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32)
 
 def call(kernel: str, device: torch.device, *arguments: Any) -> Any:
     """Queue a kernel. Its tensors must be dense."""
-    return _on_current_stream(getattr(core(), kernel), device, _as_arrays(arguments))
+    return _on_current_stream(getattr(core(), kernel), device, _native.as_arrays(arguments))
 
 
-def _on_current_stream(function: Any, device: torch.device, arguments: tuple[Any, ...]) -> Any:
+def _on_current_stream(function: Any, device: torch.device, arguments: list[Any]) -> Any:
     with torch.cuda.device(device):
         return function((device.index, torch.cuda.current_stream().cuda_stream), *arguments)
-
-
-def _as_arrays(value: Any) -> Any:
-    """Capsules, because a tensor's own `__dlpack__` is slower and may make streams wait."""
-    if isinstance(value, Tensor):
-        return to_dlpack(value)
-    return tuple(map(_as_arrays, value)) if isinstance(value, tuple | list) else value

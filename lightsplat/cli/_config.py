@@ -23,7 +23,7 @@ HIGHER_IS_BETTER = {
     "num_gaussians": False,
     "train_seconds": False,
 }
-_GROUPS = ("data", "model", "densify", "guards", "trainer", "logger", "callbacks", "preset")
+GROUPS = ("data", "model", "densify", "guards", "trainer", "logger", "callbacks", "preset")
 
 
 def unknown_key(name: str, choices: Iterable[object]) -> InputError:
@@ -37,6 +37,8 @@ def explain(error: HydraException | OmegaConfBaseException) -> InputError:
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     parent, key = getattr(cause, "parent_node", None), getattr(cause, "full_key", None)
     if isinstance(parent, DictConfig) and key and key.rpartition(".")[2] not in parent.keys():  # noqa: SIM118
+        if not len(parent):
+            return InputError(f"`{key}` is not set yet. Add it with a +, as in +{key}=VALUE.")
         addable = " Lightning's other arguments are added with a +." * key.startswith("trainer.")
         return InputError(f"{unknown_key(key, [k for k in parent if k != 'hydra'])}{addable}")
     return InputError(str(error).partition("Config search path")[0].strip() or str(cause))
@@ -44,6 +46,7 @@ def explain(error: HydraException | OmegaConfBaseException) -> InputError:
 
 def settled(config: DictConfig) -> DictConfig:
     """With every value worked out and checked, as far as that takes no other object."""
+    _check_layout(config)
     try:
         config = config.copy()
         with open_dict(config):
@@ -52,13 +55,40 @@ def settled(config: DictConfig) -> DictConfig:
         OmegaConf.resolve(config)
     except OmegaConfBaseException as error:
         raise InputError(f"`{error.full_key}` has no value: {str(error).splitlines()[0]}") from None
-    require_number("trainer.max_steps", config.trainer.max_steps, 1, whole=True)
+    for name in ("max_steps", "accumulate_grad_batches", "log_every_n_steps"):
+        require_number(f"trainer.{name}", config.trainer.get(name), 1, whole=True)
     require_number("seed", config.seed, 0, whole=True)
     require_choice("objective", config.objective, HIGHER_IS_BETTER)
     for name in ("overwrite", "lpips"):
         require_choice(name, config[name], (True, False))
     config.lpips = config.lpips or config.objective == "lpips"
     return config
+
+
+def _check_layout(config: DictConfig) -> None:
+    raw: Any = OmegaConf.to_container(config)
+    if "preset" in raw:
+        raise InputError("The preset must begin with the line `# @package _global_`. Add it.")
+    own = OmegaConf.create(resources.files("lightsplat.configs").joinpath("train.yaml").read_text())
+    known = [*(str(key) for key in own if key != "defaults"), *GROUPS[:-1]]
+    for key, value in raw.items():
+        if key not in known and f"${{{key}" not in str(raw):
+            raise unknown_key(key, known)
+        if key in GROUPS and not isinstance(value, dict | None):
+            raise InputError(
+                f"`{key}` is {value!r}, but a saved config has no groups to choose from. Change "
+                "its options one by one, or start from the defaults."
+            )
+    for key in set(known) - set(raw) - {"densify", "guards", "logger", "callbacks"}:
+        raise InputError(f"The config lacks `{key}`. Begin it with `defaults: [train, _self_]`.")
+
+
+def differences(first: Any, second: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in {**first, **second}:
+            yield from differences(first.get(key), second.get(key), f"{prefix}{key}.")
+    elif first != second:
+        yield prefix[:-1]
 
 
 def _drop_defaults_that_do_not_apply(node: DictConfig, raw: Any) -> None:
@@ -96,6 +126,11 @@ def build(name: str, node: DictConfig, **optional: Any) -> Any:
     except InstantiationException as error:
         cause = error.__cause__
         if stray := re.search(r"unexpected keyword argument '(\w+)'", str(cause)):
+            inner = next(
+                (k for k, v in node.items() if isinstance(v, DictConfig) and stray[1] in v), None
+            )
+            if inner is not None and stray[1] not in node:
+                name, known = f"{name}.{inner!s}", _parameters(node[inner]._target_)
             raise unknown_key(f"{name}.{stray[1]}", known) from None
         if isinstance(cause, LightsplatError):
             raise InputError(f"In `{name}`: {cause}") from None
@@ -123,7 +158,7 @@ def help_text() -> str:
     with hydra.initialize_config_module("lightsplat.configs", version_base="1.3"):
         lines = [*_described(root.joinpath("train.yaml").read_text(), "", hydra.compose("train"))]
         seen: set[str] = set()
-        for group in _GROUPS:
+        for group in GROUPS:
             files = {
                 f.name[:-5]: f for f in root.joinpath(group).iterdir() if f.name.endswith(".yaml")
             }

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig, OmegaConf
 
@@ -12,7 +13,7 @@ from lightsplat._defaults import defaults_of
 from lightsplat._log import log
 from lightsplat._scene_module import refuse_unsupported
 from lightsplat.callbacks import LastCheckpoint, SplatExporter
-from lightsplat.cli import _config, _launch, _results, _resume, _tracking
+from lightsplat.cli import _config, _launch, _results, _resume, _sweep, _tracking
 from lightsplat.cli._progress import RunProgress
 from lightsplat.cli._run_callbacks import QuietWorkers, Results, Stopwatch, quieten
 from lightsplat.data.datamodule import SceneDataModule
@@ -30,6 +31,8 @@ def run(config: DictConfig) -> dict[str, Any]:
     last = out_dir / "checkpoints" / "last.ckpt"
     if config.resume == "auto" and last.exists():
         resume = last
+    if resume == last and _sweep.is_running():
+        _resume.check_same_job(out_dir, _config.to_reproduce(config))
     saved = None if resume is None else _resume.read_settings(resume)
     data, module = _data(config), _module(config)
     guards = _config.build_each("guards", config.get("guards"))
@@ -110,13 +113,13 @@ def _trainer(config: DictConfig, out_dir: Path, callbacks: list[Callback]) -> Tr
     for name in set(given) - set(known):
         raise _config.unknown_key(f"trainer.{name}", known)
     options = _launch.with_strategy(given)
-    if options["enable_progress_bar"]:
+    if options.get("enable_progress_bar", True):
         callbacks = [*callbacks, RunProgress()]
     defaults: dict[str, Any] = {
         "default_root_dir": out_dir,
         "logger": _tracking.make_logger(config.get("logger"), out_dir),
         "enable_model_summary": False,
-        "enable_checkpointing": False,
+        "enable_checkpointing": any(isinstance(c, Checkpoint) for c in callbacks),
         "num_sanity_val_steps": 0,
         "check_val_every_n_epoch": None if "val_check_interval" in options else 1,
     }

@@ -1,5 +1,6 @@
 """Starting a fit on several devices, by ourselves or under torchrun or SLURM."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lightsplat.distributed.strategy import ShardedSplatStrategy
-from lightsplat.errors import LightsplatError
+from lightsplat.errors import LightsplatError, require_choice
 
 
 def launched_for_us() -> bool:
@@ -27,13 +28,17 @@ def with_strategy(options: dict[str, Any]) -> dict[str, Any]:
 
     Workers are spawned, because Lightning's default would run a whole sweep again in each.
     """
-    options = dict(options)
+    options = {"accelerator": "auto", "devices": 1} | options
     if options["accelerator"] == "auto":  # Lightning would choose MPS, which has no renderer
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     if TorchElasticEnvironment.detect():
         local = int(os.environ["LOCAL_WORLD_SIZE"])
         options |= {"devices": local, "num_nodes": int(os.environ["WORLD_SIZE"]) // local}
     name = options.get("strategy", "auto")
+    if isinstance(name, str) and name not in StrategyRegistry:
+        require_choice("trainer.strategy", name, ("auto", "ddp", "sharded"))
+    if multiprocessing.get_start_method(allow_none=True) == "loky":  # which a worker would not know
+        multiprocessing.set_start_method("spawn", force=True)
     several = options["devices"] != 1 or options.get("num_nodes", 1) != 1
     if name in ("ddp", "sharded") or (name == "auto" and several):
         kind = ShardedSplatStrategy if name == "sharded" else DDPStrategy

@@ -3,10 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+
+from lightsplat.cli._config import differences
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.errors import InputError
 from lightsplat.module import SplatModule
 from lightsplat.viewing.model import read_checkpoint
+
+_FREE_TO_CHANGE = (
+    *("logger", "callbacks", "objective", "checkpoint_every_n_steps", "data.cache_gb"),
+    *("trainer.enable_progress_bar", "trainer.log_every_n_steps"),
+)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -14,6 +22,19 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not {"optimizer_states", "lightsplat"} <= set(contents):
         raise InputError(f"{path} holds no run to go on with. Give `resume` a run's last.ckpt.")
     return contents["lightsplat"] | contents.get("hyper_parameters", {})
+
+
+def check_same_job(out_dir: Path, config: DictConfig) -> None:
+    """A sweep's jobs are known by number, so another sweep's would be taken for them."""
+    earlier: Any = OmegaConf.to_container(OmegaConf.load(out_dir / "config.yaml"))
+    changed = set(differences(earlier, OmegaConf.to_container(config)))
+    if config.trainer.max_steps > earlier["trainer"]["max_steps"]:
+        changed.discard("trainer.max_steps")
+    if changed := {key for key in changed if not key.startswith(_FREE_TO_CHANGE)}:
+        raise InputError(
+            f"{out_dir} is a job with another {', '.join(sorted(changed))}. Give the same sweep "
+            "again, or another `out_dir`."
+        )
 
 
 def check_same_run(saved: dict[str, Any], module: SplatModule, data: SceneDataModule) -> None:

@@ -4,15 +4,16 @@ Jobs may run in other processes or on other machines, so each leaves its row in 
 """
 
 import csv
+import hashlib
 import io
 import json
 import math
+import secrets
 import shutil
 import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from omegaconf import DictConfig
 
 from lightsplat._files import atomic_write
 from lightsplat.cli._config import HIGHER_IS_BETTER
-from lightsplat.errors import LightsplatError
+from lightsplat.errors import InputError, LightsplatError
 
 _ROWS, _TABLE = ".rows", "results.csv"
 _SCORES = {
@@ -36,17 +37,20 @@ _SCORES = {
 
 
 def fresh_folder(name: str) -> Path:
-    name = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    candidates = (Path("runs", f"{name}-{n}" if n else name) for n in count())
-    return next(path for path in candidates if not path.exists())
+    """Also for runs that start in the same second."""
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def folder_for(overrides: Mapping[str, str]) -> Path:
     """`out_dir`, unless that differs from job to job."""
-    given = overrides.get("hydra.sweep.dir") or overrides.get("out_dir", "null")
+    given = overrides.get("out_dir", "null")
     if given == "null" or "${" in given or ("," in given and not Path(given).exists()):
         return fresh_folder("sweep")
     return Path(given[1:-1] if given[:1] in "'\"" else given).expanduser()
+
+
+def clear_rows(sweep: Path) -> None:
+    shutil.rmtree(sweep / _ROWS, ignore_errors=True)
 
 
 def is_running() -> bool:
@@ -69,7 +73,7 @@ def job_folder(out_dir: object) -> Path:
 def run_job(run: Callable[[DictConfig], dict[str, Any]], config: DictConfig) -> float:
     """The job's objective; or if it fails the worst there is, so that a sweeper goes on."""
     settings = HydraConfig.get()
-    if (folder() / _TABLE).exists() and not (config.overwrite or config.resume):
+    if (folder() / _TABLE).exists() and not (config.overwrite or config.resume == "auto"):
         raise SystemExit(
             f"Error: {folder()} holds the results of an earlier run. Choose another `out_dir`, go "
             "on with `resume=auto`, or replace them with `overwrite=true`."
@@ -79,18 +83,38 @@ def run_job(run: Callable[[DictConfig], dict[str, Any]], config: DictConfig) -> 
     row |= {"out_dir": str(job_folder(config.out_dir))}
     print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}", file=sys.stderr)
     try:
+        _claim(Path(row["out_dir"]), settings.job.num)
         metrics = run(config)
         if not metrics:  # a rank but the first
             return 0.0
-        row |= {key: metrics[key] for key in _SCORES if key in metrics}
+        row |= {key: metrics[key] for key in (*_SCORES, "scored_on") if key in metrics}
+    except (KeyboardInterrupt, SystemExit):
+        _record(row | {"error": "interrupted"})
+        raise
     except Exception as error:
         if not isinstance(error, LightsplatError):
             traceback.print_exc()
         row["error"] = str(error) if isinstance(error, LightsplatError) else repr(error)
         print(f"Job {settings.job.num} failed: {row['error']}", file=sys.stderr)
-    with atomic_write(folder() / _ROWS / f"{settings.job.num}.json") as file:
-        file.write(json.dumps(row).encode())
+    _record(row)
     return _objective(row)
+
+
+def _claim(out_dir: Path, job: int) -> None:
+    claim = folder() / _ROWS / hashlib.blake2b(bytes(out_dir.resolve()), digest_size=8).hexdigest()
+    claim.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        claim.symlink_to(str(job))  # which is made, with its contents, in one step
+    except FileExistsError:
+        if (owner := str(claim.readlink())) != str(job):
+            raise InputError(
+                f"Job {owner} also has {out_dir}. Put all that is swept in `out_dir`, or nothing."
+            ) from None
+
+
+def _record(row: Mapping[str, Any]) -> None:
+    with atomic_write(folder() / _ROWS / f"{row['job']}.json") as file:
+        file.write(json.dumps(row).encode())
 
 
 def _objective(row: Mapping[str, Any]) -> float:
@@ -102,27 +126,32 @@ def _objective(row: Mapping[str, Any]) -> float:
 def conclude(sweep: Path) -> int:
     """Print and save the table of the jobs that ran, if any did. Returns how many failed."""
     rows = [json.loads(path.read_text()) for path in sorted((sweep / _ROWS).glob("*.json"))]
-    if not rows:
-        return 0
+    if all("error" in row for row in rows):  # and an earlier table is worth more
+        clear_rows(sweep)
+        return len(rows)
     objective = rows[0]["objective"]
     sign = -1 if HIGHER_IS_BETTER.get(objective, True) else 1
     rows.sort(key=lambda row: ("error" in row, sign * _objective(row), row["job"]))
-    keys = dict.fromkeys(key for row in rows for key in row["overrides"] if key != "out_dir")
+    keys = dict.fromkeys(key for row in rows for key in row["overrides"])
     swept = [key for key in keys if len({row["overrides"].get(key) for row in rows}) > 1]
     scores = [key for key in _SCORES if key != "lpips" or any(key in row for row in rows)]
 
     text, lines = io.StringIO(), [["Job", *swept, *(_SCORES[key][0] for key in scores), ""]]
     writer = csv.writer(text)
-    writer.writerow(map(_as_text, ["rank", "job", *swept, *scores, "out_dir", "error"]))
+    titles = [f"given {key}" if key == "out_dir" else key for key in swept]
+    writer.writerow(
+        map(_as_text, ["rank", "job", *titles, *scores, "scored_on", "out_dir", "error"])
+    )
     for rank, row in enumerate(rows, 1):
         values = [_unquoted(row["overrides"].get(key, "")) for key in swept]
-        results = [row.get(key, "") for key in (*scores, "out_dir", "error")]
+        results = [row.get(key, "") for key in (*scores, "scored_on", "out_dir", "error")]
         writer.writerow(map(_as_text, [rank, row["job"], *values, *results]))
         shown = [format(row[key], _SCORES[key][1]) if key in row else "" for key in scores]
-        lines.append([str(row["job"]), *values, *shown, "failed" * ("error" in row)])
+        note = "on training views" * (row.get("scored_on") == "training")
+        lines.append([str(row["job"]), *values, *shown, "failed" if "error" in row else note])
     with atomic_write(sweep / _TABLE) as file:
         file.write(text.getvalue().encode(errors="replace"))
-    shutil.rmtree(sweep / _ROWS, ignore_errors=True)
+    clear_rows(sweep)
 
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print(f"\nRanked by {objective}, and saved as {sweep / _TABLE}:")

@@ -50,10 +50,10 @@ def make_logger(node: DictConfig | None, out_dir: Path) -> Logger | bool:
         return False
     arguments = {"save_dir": str(out_dir)}
     if node.get("_target_", "").endswith("WandbLogger"):
+        node = node.copy()
         group = _sweep.folder().resolve().name if _sweep.is_running() else None
         node.name = node.get("name") or "/".join(filter(None, [group, out_dir.resolve().name]))
         node.group = node.get("group") or group
-        node = node.copy()
         node.log_model = False  # Lightning's would want a ModelCheckpoint, and refuses it offline
     logger = _config.build("logger", node, **arguments)
     if not isinstance(logger, Logger):

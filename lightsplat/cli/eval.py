@@ -59,14 +59,14 @@ def main(arguments: Sequence[str]) -> None:
 
 def score(model: "Model", views: list["View"], *, lpips: bool = False) -> list[dict[str, Any]]:
     from lightsplat.data.backgrounds import target_of
-    from lightsplat.data.loaders import make_batch
+    from lightsplat.data.loaders import pixels_of
     from lightsplat.data.photos import in_parallel
     from lightsplat.data.scene import require_scorable
     from lightsplat.optim.metrics import image_scores
 
     require_scorable(views)
     rows = []
-    batches = in_parallel(lambda view: make_batch([view], model.frame), views)
+    batches = in_parallel(lambda view: pixels_of([view]), views)
     for view, batch in zip(views, batches, strict=True):
         if "mask" in batch and not batch["mask"].any():
             warn(f"{view.name!r} is not scored, because its mask hides everything.")

@@ -1,6 +1,7 @@
 """`lightsplat train`: one run from `configs/`, or a sweep of them."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from lightsplat.cli import _config, _sweep, plain_messages
+from lightsplat.errors import InputError
 
 _PATH_KEYS = ("data.path", "out_dir", "resume", "model.init")
 _FLAGS_WITH_VALUES = (
@@ -24,7 +26,7 @@ usage: lightsplat train [-m] [--config-dir DIR] [KEY=VALUE ...]
 
   -m                 sweep over the values after each KEY=, such as seed=0,1,2
   --config-dir DIR   also take configs from DIR, such as DIR/preset/mine.yaml
-  -cp DIR -cn config run the config.yaml that a run left in DIR
+  -cp FILE           run the config.yaml that a run has left
   --cfg job          print the config instead of running it
   --hydra-help       Hydra's other flags
 """
@@ -34,6 +36,7 @@ usage: lightsplat train [-m] [--config-dir DIR] [KEY=VALUE ...]
 _HYDRA_SETTINGS = {
     "hydra.run.dir": ".",
     "hydra.sweep.subdir": ".",
+    "hydra.job.chdir": "false",
     "hydra.output_subdir": "null",
     "hydra/job_logging": "none",
     "hydra/hydra_logging": "none",
@@ -46,14 +49,23 @@ def main(arguments: Sequence[str]) -> None:
         return
     flags, overrides = _parted(arguments)
     given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    for key in set(given) & {
+        "hydra.run.dir",
+        "hydra.sweep.dir",
+        "hydra.sweep.subdir",
+        "hydra.job.chdir",
+    }:
+        raise InputError(f"`{key}` has no say in where results go. Use `out_dir`.")
     folder = _sweep.folder_for(given)
+    if {"-m", "--multirun"} & set(flags):
+        _sweep.clear_rows(folder)  # those of a sweep that was killed
     settings = _HYDRA_SETTINGS | {"hydra.sweep.dir": _quoted(str(folder))}
     if given.get("hydra/sweeper") == "optuna":
         higher = _config.HIGHER_IS_BETTER.get(given.get("objective", "psnr"), True)
         settings["hydra.sweeper.direction"] = "maximize" if higher else "minimize"
     overrides = [
         *(f"{k}={v}" for k, v in settings.items() if k not in given),
-        *map(_with_quoted_path, overrides),
+        *map(_as_hydra_takes_it, overrides),
     ]
 
     search_path = [
@@ -69,10 +81,14 @@ def main(arguments: Sequence[str]) -> None:
             _job()
         except (HydraException, OmegaConfBaseException) as error:
             raise _config.explain(error) from None
+        except ValueError as error:  # which Hydra raises for some choices of a group
+            if not str(error).startswith("Config group override"):
+                raise
+            raise InputError(f"{error}. `lightsplat train --help` lists the choices.") from None
         finally:
             failed = _sweep.conclude(folder)
     if failed:
-        raise SystemExit(f"Error: {failed} of the sweep's jobs failed. The others are whole.")
+        raise SystemExit(f"Error: {failed} of the sweep's jobs failed, as is said above.")
 
 
 def _parted(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -90,7 +106,9 @@ def _parted(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             overrides.append(argument)
     for index, flag in enumerate(flags[:-1]):
         if flag in ("-cp", "--config-path"):  # which Hydra would take from this file's folder
-            flags[index + 1] = str(Path(flags[index + 1]).expanduser().resolve())
+            path = Path(flags[index + 1]).expanduser().resolve()
+            flags[index + 1] = str(path.parent if path.is_file() else path)
+            flags += ["-cn", path.name] * path.is_file()
     return flags + ["--resolve"] * bool({"-c", "--cfg"} & set(flags)), overrides
 
 
@@ -98,9 +116,15 @@ def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _with_quoted_path(override: str) -> str:
-    """Hydra would read the path 2024_01_05 as a number, and would reject café."""
+def _as_hydra_takes_it(override: str) -> str:
     key, _, value = override.partition("=")
+    if key in _config.GROUPS and value.startswith("["):
+        raise InputError(f"`{key}` takes one choice. `lightsplat train --help` lists them.")
+    if key in _config.GROUPS and value in ("null", "false"):
+        return f"~{key}"
+    if re.match(r"(choice|sort|shuffle|glob)\(", value):
+        return override
+    # Hydra would read the path 2024_01_05 as a number, and would reject café.
     if key not in _PATH_KEYS or value == "null" or "${" in value or value[:1] in "'\"":
         return override
     paths = [value] if Path(value).exists() else value.split(",")

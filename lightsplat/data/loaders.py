@@ -16,7 +16,7 @@ from torch import Tensor
 from lightsplat._run import images_per_step, run_seed, steps_done, steps_per_epoch
 from lightsplat._seeds import generator_for, global_seed
 from lightsplat.data.photos import in_parallel
-from lightsplat.data.scene import Frame, View
+from lightsplat.data.scene import View
 
 if TYPE_CHECKING:
     from lightsplat.data.datamodule import SceneDataModule
@@ -40,14 +40,11 @@ def shrink_batch(batch: Batch, factor: int) -> Batch:
     return batch | small | {"K": batch["K"] * zoom}
 
 
-def make_batch(views: list[View], frame: Frame) -> Batch:
+def pixels_of(views: list[View]) -> Batch:
+    """The part of a batch that comes from the photos."""
     images, alphas, masks = zip(*(view.photo.load() for view in views), strict=True)
-    viewmats = torch.stack([view.viewmat for view in views])
     batch = {
-        "image": torch.stack(images).float().div_(255),
-        "viewmat": frame.viewmat_to_training(viewmats).float(),
-        "K": torch.stack([view.K for view in views]).float(),
-        "name": [view.name for view in views],
+        "image": (images[0][None] if len(views) == 1 else torch.stack(images)).float().div_(255)
     }
 
     def stacked(planes: tuple[Tensor | None, ...], default: int) -> Tensor:
@@ -90,11 +87,19 @@ class ViewLoader:
 
     def _batches(self, groups: Iterable[list[View]]) -> Iterator[Batch]:
         each = map if all(view.in_memory for view in self.views) else in_parallel
-        frame, indices = self.data.frame, {id(v): i for i, v in enumerate(self.data.scene.views)}
+        everyone = self.data.scene.views
+        indices = {id(view): index for index, view in enumerate(everyone)}
+        viewmats = self.data.frame.viewmat_to_training(torch.stack([v.viewmat for v in everyone]))
+        viewmats, Ks = viewmats.float(), torch.stack([view.K for view in everyone]).float()
 
         def make(views: list[View]) -> Batch:
             index = torch.tensor([indices[id(view)] for view in views], device="cpu")
-            return make_batch(views, frame) | {"index": index}
+            return pixels_of(views) | {
+                "viewmat": viewmats.index_select(0, index),
+                "K": Ks.index_select(0, index),
+                "index": index,
+                "name": [view.name for view in views],
+            }
 
         return each(make, groups)
 

@@ -118,7 +118,7 @@ def _measure_in_one_pass(
     arrays = [dense(values.flatten(0, -3)) for values in (gradients, radii.int())]
     if not cuda.serves(gradients):
         totals, units = _native.empty(2, count), [float(factor) * side for side in size]
-        return totals, _native.core().screen_statistics(*arrays, *units, totals, _native.threads())
+        return totals, _native.call("screen_statistics", *arrays, *units, totals)
     number, scale = (1.0, factor.float()) if isinstance(factor, Tensor) else (factor, None)
     totals, left_out = cuda.empty(device, 2, count), cuda.empty(device, dtype=torch.int64)
     units = [number * side for side in size]

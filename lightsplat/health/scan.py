@@ -59,7 +59,7 @@ def norms(tensors: Sequence[Tensor]) -> list[Tensor | float]:
             cuda.call("squared_norms", device, group, squares)
             found = squares.sqrt().unbind()
         elif contiguous and _native.serves(group[0]) and _native.available():
-            found = _native.core().norms(group, _native.threads())
+            found = _native.call("norms", group)
         else:
             found = torch._foreach_norm(group, 2, dtype=widest_float(device))
         for index, norm in zip(indices, found, strict=True):

@@ -57,12 +57,12 @@ class FusedAdam(torch.optim.Optimizer):
         on_cuda = cuda.serves(param, *moments)
         if (on_cuda or _native.serves(param)) and all(t.is_contiguous() for t in (param, *moments)):
             state["step"] = state["step"].cpu()  # where reading it waits for nothing
-            arrays = (param.detach(), _native.dense(grad), *moments)
+            arrays = (param, _native.dense(grad), *moments)
             numbers = (lr, beta1, beta2, eps, state["step"].add_(1).item())
             if on_cuda:
                 cuda.call("adam_update", param.device, *arrays, *numbers)
             else:
-                _native.core().adam_update(*arrays, *numbers, _native.threads())
+                _native.call("adam_update", *arrays, *numbers)
             # Autograd must learn of the write, to catch a stale graph as it does for torch's ops.
             torch.autograd.graph.increment_version(param)
             return

@@ -59,9 +59,7 @@ class _CpuLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, render: Tensor, target: Tensor, ssim_weight: float) -> Tensor:
         partials = _native.empty(3 * render.numel())
-        loss = _native.core().loss_forward(
-            dense(render), dense(target), partials, ssim_weight, _native.threads()
-        )
+        loss = _native.call("loss_forward", dense(render), dense(target), partials, ssim_weight)
         ctx.ssim_weight = ssim_weight
         ctx.save_for_backward(render, target, partials)
         return render.new_tensor(loss)
@@ -71,8 +69,8 @@ class _CpuLoss(torch.autograd.Function):
     def backward(ctx: Any, v_loss: Tensor) -> tuple[Tensor, None, None]:
         render, target, partials = map(dense, ctx.saved_tensors)
         v_render = _native.empty(*render.shape)
-        _native.core().loss_backward(
-            render, target, partials, ctx.ssim_weight, v_loss.item(), v_render, _native.threads()
+        _native.call(
+            "loss_backward", render, target, partials, ctx.ssim_weight, v_loss.item(), v_render
         )
         return v_render, None, None
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightsplat import _native
-from lightsplat._native import core, threads
+from lightsplat._native import call, core
 from lightsplat.rendering.conventions import check_intersections, check_list_memory
 from lightsplat.rendering.stages import Projected, Splats
 
@@ -22,9 +22,7 @@ def empty(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32)
 
 
 def project_forward(gaussians: Any, view: Projected, splats: Any, bad: Tensor) -> None:
-    core().project_forward(
-        gaussians, view.camera, view.settings, splats, view.radii, bad, threads()
-    )
+    call("project_forward", gaussians, view.camera, view.settings, splats, view.radii, bad)
 
 
 def project_backward(
@@ -35,32 +33,34 @@ def project_backward(
     cameras_trained: bool,
 ) -> list[tuple[Tensor, Tensor]]:
     """Fills `v_gaussians`, and returns each camera's gradients of viewmat [4, 4] and eye [3]."""
+
+    def backward_rows(index: int, rows: slice | None, out: Any) -> tuple[Tensor, Tensor]:
+        view, v_camera = views[index], (_native.empty(4, 4), _native.empty(3))
+        fields = (gaussians, (view.radii, view.colors), v_splats[index])
+        own, drawn, v_own = fields if rows is None else (_rows(field, rows) for field in fields)
+        call("project_backward", own, view.camera, view.settings, *drawn, v_own, out, *v_camera)
+        return v_camera
+
+    if len(views) == 1:
+        return [backward_rows(0, None, v_gaussians)]
     v_cameras = [(_native.empty(4, 4).zero_(), _native.empty(3).zero_()) for _ in views]
-
-    def backward_rows(index: int, rows: slice, out: tuple[Any, ...]) -> None:
-        view, v_viewmat, v_eye = views[index], _native.empty(4, 4), _native.empty(3)
-        core().project_backward(
-            *(_rows(gaussians, rows), view.camera, view.settings),
-            *(view.radii[rows], view.colors[rows], _rows(v_splats[index], rows)),
-            *(out, v_viewmat, v_eye, threads()),
-        )
-        v_cameras[index][0].add_(v_viewmat)
-        v_cameras[index][1].add_(v_eye)
-
-    count, several = len(gaussians[0]), len(views) > 1
-    size = _BLOCK if several else max(count, 1)
-    block = _rows(gaussians, slice(size)) if several else ()
+    block = _rows(gaussians, slice(_BLOCK))
     scratch = [None if field is None else _native.empty(*field.shape) for field in block]
-    for start in range(0, count, size):
-        rows = slice(start, start + size)
+    for start in range(0, len(gaussians[0]), _BLOCK):
+        rows = slice(start, start + _BLOCK)
         totals = _rows(v_gaussians, rows)
-        backward_rows(0, rows, totals)
-        for index in range(1, len(views)):
-            backward_rows(index, rows, parts := _rows(scratch, slice(len(totals[0]))))
-            for total, part in zip(totals, parts, strict=True):
-                if total is not None:
-                    total += part
+        parts = _rows(scratch, slice(len(totals[0])))
+        for index, v_camera in enumerate(v_cameras):
+            _add(v_camera, backward_rows(index, rows, parts if index else totals))
+            if index:
+                _add(totals, parts)
     return v_cameras
+
+
+def _add(totals: Sequence[Any], parts: Sequence[Any]) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        if total is not None:
+            total += part
 
 
 def _rows(fields: Sequence[Any], rows: slice) -> tuple[Any, ...]:
@@ -72,7 +72,7 @@ def bin_splats(views: list[Splats], size: tuple[int, int]) -> list[tuple[Tensor,
     kernels, (count, channels) = core(), views[0].colors.shape
     stamps = [_native.empty(count, kernels.STAMP_BYTES, dtype=torch.uint8) for _ in views]
     totals = [
-        kernels.make_stamps(*size, view[1:], view.radii, out, threads())
+        call("make_stamps", *size, view[1:], view.radii, out)
         for view, out in zip(views, stamps, strict=True)
     ]
     entries, intersections = zip(*totals, strict=True)
@@ -93,7 +93,7 @@ def bin_splats(views: list[Splats], size: tuple[int, int]) -> list[tuple[Tensor,
 
 
 def blend_forward(setup: tuple[Any, ...], image: Tensor, alpha: Tensor) -> None:
-    core().blend_forward(*setup, image, alpha, threads())
+    call("blend_forward", *setup, image, alpha)
 
 
 def blend_backward(
@@ -101,4 +101,4 @@ def blend_backward(
 ) -> None:
     _, _, (_, _, entries, _), colors, _ = setup
     slots = _native.empty(len(entries), core().slot_size(colors.shape[-1]))
-    core().blend_backward(*setup, view[1:], *v_pixels, slots, v_splats, absgrad, threads())
+    call("blend_backward", *setup, view[1:], *v_pixels, slots, v_splats, absgrad)

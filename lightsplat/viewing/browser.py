@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightsplat.data.scene import Frame, View
-from lightsplat.errors import UnsupportedError
+from lightsplat.errors import InputError, UnsupportedError
 from lightsplat.gaussians.faults import scene_size
 from lightsplat.gaussians.initial import base_colors
 from lightsplat.rendering.geometry import rotation_matrices
@@ -34,6 +35,21 @@ def require_viser() -> Any:
             "The viewer needs viser. Install lightsplat's `viewer` extra, or `pip install viser`."
         ) from error
     return viser
+
+
+def _free_port(host: str, first: int) -> int:
+    """Found here, because viser waits for ever if it can bind none."""
+    for port in range(first, min(first + 100, 65_536)):
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            reason = error
+        else:
+            return port
+    raise InputError(
+        f"The viewer cannot listen on {host}, from port {first} on: {reason}. Give another."
+    )
 
 
 class Viewpoint(NamedTuple):
@@ -87,7 +103,7 @@ class Browser:
         port: int,
         up: str | None = None,
     ) -> None:
-        viser = require_viser()
+        viser, port = require_viser(), _free_port(host, port)
         means = splats["means"].detach().cpu().double().numpy()
         means = means[np.isfinite(means).all(-1)][:: 1 + len(means) // 100_000]
         means = means if len(means) else np.zeros((1, 3))

@@ -77,10 +77,27 @@ def test_a_saved_config_reproduces_its_run_from_anywhere(tmp_path, monkeypatch):
     main(["train", *options, "out_dir=first", "overwrite=true"])
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    main(["train", "-cp", "../first", "-cn", "config"])
+    main(["train", "-cp", "../first/config.yaml"])
     (again,) = Path().glob("runs/*/splat.ply")
     assert again.read_bytes() == Path("../first/splat.ply").read_bytes()
     assert [path.name for path in Path().iterdir()] == ["runs"]
+
+
+def test_a_group_cannot_be_chosen_on_a_saved_config():
+    main(["train", *QUICK, "logger=null", "out_dir=first"])
+    assert not Path("first/logs").exists()
+    with pytest.raises(SystemExit, match="no groups to choose from"):
+        main(["train", "-cp", "first", "-cn", "config", "densify=mcmc"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("seed: 3", "@package"), ("# @package _global_\nsead: 3", "`seed`")]
+)
+def test_a_preset_that_would_do_nothing_is_refused(text, message):
+    Path("preset").mkdir()
+    Path("preset/mine.yaml").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        main(["train", "--config-dir", ".", "preset=mine"])
 
 
 def test_a_users_own_configs_and_classes_plug_in():

@@ -70,6 +70,24 @@ def test_a_job_that_fails_loses_no_other_and_its_text_stays_text(capsys):
     assert Path("sweep/results.csv").read_bytes() == before
 
 
+def test_going_on_as_another_sweep_is_refused_and_loses_nothing():
+    main(["train", "-m", *QUICK, "seed=0,1"])
+    kept = [Path("sweep", name) for name in ("results.csv", "0/config.yaml", "0/splat.ply")]
+    before = [path.read_bytes() for path in kept]
+    with pytest.raises(SystemExit, match="2 of the sweep's jobs failed"):
+        main(["train", "-m", *QUICK, "seed=1,0", "resume=auto"])
+    assert [path.read_bytes() for path in kept] == before
+    main(["train", "-m", *QUICK, "seed=0,1,2", "resume=auto", "trainer.max_steps=14"])
+    assert len(table()) == 3
+
+
+def test_two_jobs_never_share_a_folder():
+    options = ("seed=0", "model.sh_degree=0,1", "out_dir=by/${seed}", "overwrite=true")
+    with pytest.raises(SystemExit, match="1 of the sweep's jobs failed"):
+        main(["train", "-m", *QUICK[:2], *options])
+    assert OmegaConf.load("by/0/config.yaml").model.sh_degree == 0
+
+
 def test_jobs_get_folders_of_their_own_however_out_dir_is_given():
     main(["train", "-m", *QUICK[:2], "seed=4,5"])
     main(["train", "-m", *QUICK[:2], "seed=4,5", "out_dir=by_seed/${seed}"])
@@ -98,5 +116,7 @@ def test_joblib_runs_jobs_side_by_side():
         "        while len(list(pathlib.Path().glob('*.here'))) < 2: time.sleep(0.05)\n"
     )
     launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-    in_a_process(*QUICK, "seed=0,1", *launcher, "+callbacks.meet._target_=meeting.Meet")
+    in_a_process(
+        *QUICK, "seed=0,1", *launcher, "trainer.devices=2", "+callbacks.meet._target_=meeting.Meet"
+    )
     assert sorted(row["seed"] for row in table() if row["psnr"]) == ["0", "1"]

@@ -1,6 +1,7 @@
 import dataclasses
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from support.training import assert_same_splats, fit, small_data
 
 from lightsplat import save_splats
 from lightsplat.callbacks import LiveViewer
-from lightsplat.errors import UnsupportedError
+from lightsplat.errors import InputError, UnsupportedError
 from lightsplat.gaussians.initial import splats_from_points
 from lightsplat.viewing.browser import Browser
 
@@ -95,6 +96,14 @@ def test_an_unwatched_viewer_does_nothing_and_lets_go_of_its_port(monkeypatch):
     assert_same_splats(fit(20, viewer), fit(20))
     assert viewer.url == f"http://127.0.0.1:{viewer.port}"
     assert viewer.port not in {s.laddr.port for s in psutil.Process().net_connections()}
+
+
+def test_no_free_port_is_an_error_and_no_hang():
+    with (
+        socket.create_server(("127.0.0.1", 65_535)),
+        pytest.raises(InputError, match="cannot listen"),
+    ):
+        fit(1, LiveViewer(port=65_535))
 
 
 def test_a_missing_viser_is_named_at_once(monkeypatch):
