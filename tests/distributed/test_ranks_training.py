@@ -21,6 +21,7 @@ from lightsplat.distributed.layout import Layout
 from lightsplat.errors import InputError, LightsplatWarning, UnsupportedError
 
 both = pytest.mark.parametrize("strategy", ["ddp", "sharded"])
+CORRECTIONS = {"compensate_exposure": True, "refine_poses": True, "floater_weight": 0.01}
 
 
 class WithDense(SplatModule):
@@ -74,7 +75,7 @@ def first_gradients(strategy, backend, accumulate, batch_size):
             fake_gsplat.install(patch)
         fit(
             *(100, DensificationScheduler(), first),
-            module=WithDense(backend=backend),
+            module=WithDense(backend=backend, **CORRECTIONS),
             data=mixed_sizes(data) if batch_size == 1 else data,
             accumulate_grad_batches=accumulate,
             limit_val_batches=0,
