@@ -82,7 +82,7 @@ def main() -> None:
     print("| Model | Plain step | The guards add | Share |\n|---|---|---|---|")
     if options.only != "transformer":
         fit = splats(options.capture, options.gaussians)
-        compare(f"{options.gaussians:,} Gaussians", fit, first=5, steps=350)
+        compare(f"{options.gaussians:,} Gaussians", fit, first=5, steps=1050)
     if options.only != "splats":
         size = sum(param.numel() for param in Transformer().parameters())
         compare(f"Transformer of {size / 1e6:.1f}M parameters", transformer, first=2, steps=34)

@@ -14,12 +14,13 @@ from lightsplat.data.pixels import Pixels, Size
 from lightsplat.errors import InputError
 
 MAX_SIDE = 65_536
+_BAND = 32  # rows whose rays are held at once
 
 
 @cache
 def parameter_counts() -> dict[str | int, tuple[str, int]]:
     """Each camera model's name and number of parameters, by its name and by its number."""
-    import pycolmap
+    from lightsplat.data._pycolmap import pycolmap
 
     counts: dict[str | int, tuple[str, int]] = {}
     for name, model in pycolmap.CameraModelId.__members__.items():
@@ -39,7 +40,7 @@ class Lens:
     params: tuple[float, ...]
 
     def camera(self) -> Any:
-        import pycolmap
+        from lightsplat.data._pycolmap import pycolmap
 
         return pycolmap.Camera(
             model=self.model, width=self.width, height=self.height, params=self.params
@@ -99,7 +100,7 @@ class Lens:
 @lru_cache(maxsize=4096)
 def _undistorted(lens: Lens) -> Any:
     """The largest pinhole view with no blank pixels, as far as there is one; None if it is one."""
-    import pycolmap
+    from lightsplat.data._pycolmap import pycolmap
 
     camera = lens.camera()
     # A fisheye with no coefficients is still a fisheye.
@@ -119,16 +120,23 @@ def _undistorted(lens: Lens) -> Any:
 def _sources(lens: Lens, size: Size) -> tuple[Tensor, Tensor | None]:
     """Where each pinhole pixel lies in the photo [1, H, W, 2], and whether inside it [H, W]."""
     K, (width, height) = lens.pinhole(size)
-    rays = np.ones((height, width, 3))
-    rays[..., 0] = (np.arange(width) + 0.5 - K[0, 2]) / K[0, 0]
-    rays[..., 1] = (np.arange(height)[:, None] + 0.5 - K[1, 2]) / K[1, 1]
-    sources = lens.camera().img_from_cam(rays.reshape(-1, 3)) / (lens.width, lens.height) * 2 - 1
-    grid = torch.from_numpy(sources).float().view(1, height, width, 2)
+    camera, grid = (
+        lens.camera(),
+        torch.empty(1, height, width, 2, dtype=torch.float32, device="cpu"),
+    )
+    x, y = (
+        (np.arange(width) + 0.5 - K[0, 2]) / K[0, 0],
+        (np.arange(height) + 0.5 - K[1, 2]) / K[1, 1],
+    )
+    for top in range(0, height, _BAND):
+        rays = np.stack(np.broadcast_arrays(x, y[top : top + _BAND, None], 1), -1)
+        sources = camera.img_from_cam(rays.reshape(-1, 3)).reshape(-1, width, 2)
+        grid.numpy()[0, top : top + _BAND] = sources * (2 / lens.width, 2 / lens.height) - 1
     valid = (grid[0].abs() <= 1).all(-1)  # also false for NaN
     # Beyond some angle a strong distortion folds back, and would show the photo's middle again.
     across, down = (grid[0].diff(dim=axis) for axis in (1, 0))
     folded = across[:-1, :, 0] * down[:, :-1, 1] <= across[:-1, :, 1] * down[:, :-1, 0]
     if folded.any():
-        slopes = torch.from_numpy(np.hypot(rays[..., 0], rays[..., 1]))
+        slopes = torch.from_numpy(np.hypot(x, y[:, None]))
         valid &= slopes < slopes[:-1, :-1][folded].min()
-    return grid.nan_to_num(0, 0, 0), None if valid.all() else valid
+    return grid.nan_to_num_(0, 0, 0), None if valid.all() else valid

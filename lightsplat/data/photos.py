@@ -4,10 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from lightsplat.data.lenses import Lens
 from lightsplat.data.pixels import Header, Pixels, Size, check_whole, read_mask, read_photo
@@ -49,17 +52,26 @@ class Photo:
             )
         return self.lens.undistort(pixels)
 
-    def keep(self) -> None:
-        self.kept = self.load()
-        self.blank = self.kept.mask is not None and not self.kept.mask.any()
+    def keep(self, room: Tensor) -> None:  # [bytes_in_memory], uint8
+        planes: list[Any] = []
+        for plane in self._inspected():
+            if plane is not None and plane.numel() <= len(room):
+                place, room = room[: plane.numel()], room[plane.numel() :]
+                plane = place.view(plane.dtype).view(plane.shape).copy_(plane)
+            planes.append(plane)
+        self.kept = Pixels(*planes)
 
     def verify(self) -> None:
         """Meet now any error that `load` would."""
         if self.mask_path is None:
             check_whole(self.path)
         else:
-            self.keep()
-            self.kept = None
+            self._inspected()
+
+    def _inspected(self) -> Pixels:
+        pixels = self.load()
+        self.blank = pixels.mask is not None and not pixels.mask.any()
+        return pixels
 
 
 def preload(photos: Sequence[Photo], budget: float) -> int:
@@ -67,12 +79,17 @@ def preload(photos: Sequence[Photo], budget: float) -> int:
 
     A fixed share suits shuffled passes, in which the most recently used is the least likely next.
     """
-    jobs = []
-    for photo in photos:
-        budget -= photo.bytes_in_memory
-        jobs.append(photo.keep if budget >= 0 else photo.verify)
+    sizes = [photo.bytes_in_memory for photo in photos]
+    sizes = sizes[: sum(total <= budget for total in accumulate(sizes))]
+    # In one block, or the gaps that decoding leaves between them would take as much again.
+    with torch.inference_mode(False):
+        rooms = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").split(sizes)
+    jobs: list[Callable[[], None]] = [
+        partial(Photo.keep, *pair) for pair in zip(photos, rooms[: len(sizes)], strict=False)
+    ]
+    jobs += [photo.verify for photo in photos[len(sizes) :]]
     deque(in_parallel(lambda job: job(), jobs), maxlen=0)
-    return sum(photo.kept is None for photo in photos)
+    return len(photos) - len(sizes)
 
 
 def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

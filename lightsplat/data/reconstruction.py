@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pycolmap
 import torch
 from PIL import ExifTags, Image
 from tqdm import tqdm
 
 from lightsplat._log import warn
+from lightsplat.data._pycolmap import pycolmap
 from lightsplat.data.captures.finding import list_images
 from lightsplat.data.photos import in_parallel
 from lightsplat.data.pixels import check_whole, read_header

@@ -1,5 +1,7 @@
 import re
 import shutil
+import subprocess
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -91,6 +93,15 @@ FORMS = {
 def test_an_ordinary_capture_reads_like_a_clean_one(capture, scene, form):
     FORMS[form](capture)
     assert_same_scene(SceneDataModule(capture).scene, scene)
+
+
+def test_reading_a_capture_leaves_the_users_sigterm_handler_in_place(capture):
+    script = (
+        "import signal, sys; from lightsplat import SceneDataModule\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))\n"
+        "SceneDataModule('capture').scene; signal.raise_signal(signal.SIGTERM)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 7
 
 
 def test_the_models_own_folder_stands_for_the_capture(capture, scene):
