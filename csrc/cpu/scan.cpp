@@ -42,8 +42,9 @@ std::vector<double> norms(const std::vector<Span> &spans, int threads) {
       pieces.push_back({span, begin, 0});
 
   const int workers = values > kPiece ? threads : 1;
+  // Last first: what was written last is still in the cache, and the optimiser starts at the front.
   for_each_chunk(workers, int64_t(pieces.size()), 1, [&](int64_t index, int64_t) {
-    Piece &piece = pieces[size_t(index)];
+    Piece &piece = pieces[pieces.size() - 1 - size_t(index)];
     const Span &span = spans[piece.span];
     piece.total =
         sum_of_squares(span.values + piece.begin, std::min(kPiece, span.size - piece.begin));

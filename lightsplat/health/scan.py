@@ -43,8 +43,15 @@ def measurable(values: Tensor) -> Tensor:
     return values.abs() <= min(ceiling, torch.finfo(values.dtype).max)
 
 
+def _is_plain_on_host(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and _native.serves(tensor)
+    return plain and tensor.is_contiguous() and not cuda.serves(tensor)
+
+
 def norms(tensors: Sequence[Tensor]) -> list[Tensor | float]:
     """Each tensor's Euclidean norm, without waiting for its device. Give the result to `read`."""
+    if _native.available() and all(map(_is_plain_on_host, tensors)):
+        return _native.call("norms", tensors)
     values = [local(tensor) for tensor in tensors]
     groups: dict[tuple[torch.device, torch.dtype, bool], list[int]] = defaultdict(list)
     result: list[Tensor | float] = [0.0] * len(values)

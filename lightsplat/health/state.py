@@ -167,7 +167,7 @@ class Snapshot:
 
 
 def _copy_if_small(value: Any) -> Tensor | None:
-    plain = type(value) is Tensor and is_float(value) and not value.requires_grad
+    plain = is_float(value) and not value.requires_grad
     return value.clone() if plain and value.numel() <= _LARGE and not value.is_inference() else None
 
 
@@ -183,10 +183,10 @@ class BufferBackup:
 
     def take(self) -> None:
         self._attributes = [
-            (owner, name, value, _copy_if_small(value))
+            (owner, name, value, _copy_if_small(value) if type(value) is Tensor else None)
             for owner in self._users
             for name, value in vars(owner).items()
-            if value is None or isinstance(value, Tensor) or type(value) is tuple
+            if value is None or type(value) is tuple or issubclass(type(value), Tensor)
         ]
         previous, self._saved = self._saved, {}
         for owner in self._owners:

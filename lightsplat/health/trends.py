@@ -11,6 +11,10 @@ _WINDOW = 50
 _NO_LOSS = 1e-6
 
 
+def _length(values: np.ndarray) -> float:
+    return math.hypot(*values.tolist())  # several times quicker than NumPy, for so few
+
+
 class GradientTrend:
     """The slowly fading peak of each tensor's gradient norm, and the recent norms."""
 
@@ -25,7 +29,7 @@ class GradientTrend:
 
     def limit(self, factor: float) -> float:
         """The norm of all the gradients together above which a step is a gross outlier."""
-        peak = float(np.linalg.norm(self.peaks))
+        peak = _length(self.peaks)
         if len(self.recent) < self.WARM_UP:
             factor = factor**3  # gradients may grow quickly from a start near zero
         return min(factor * peak, self.CEILING) if peak else self.CEILING
@@ -39,13 +43,13 @@ class GradientTrend:
             self.recent.clear()
 
     def add(self, norms: np.ndarray) -> None:  # [T]
-        if not norms.any():
+        if not (size := _length(norms)):
             return
         self.recent.append(norms)
         if len(self.recent) <= self.WARM_UP:
             self.peaks = np.median(self.recent, 0)
             return
-        size, peak = np.linalg.norm(norms), np.linalg.norm(self.peaks)
+        peak = _length(self.peaks)
         share = min(1.0, self._MAX_RISE * peak / size) if peak else 1.0
         self.peaks = np.maximum(self._FADE * self.peaks, share * norms)
 
