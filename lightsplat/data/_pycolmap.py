@@ -1,7 +1,8 @@
-"""pycolmap, without its hold on SIGTERM."""
+"""pycolmap, without what importing it does to the rest of the process."""
 
 import signal
 import threading
+import zlib  # noqa: F401 (loaded after pycolmap, it would bind to its zlib and corrupt the heap)
 
 import pycolmap
 

@@ -71,10 +71,10 @@ def _from_cameras(poses: np.ndarray, views: Sequence[View], means: np.ndarray) -
     position, forward = poses[best, :3, 3], poses[best, :3, 2]
     depths = (means - position) @ forward
     depth = np.median(depths[depths > 0]) if (depths > 0).any() else 1.0
-    # Straight along up, an orbit has no direction.
-    back = forward - 0.3 * poses[best, :3, 1] if abs(forward @ up) > 0.95 else forward
-    target = position + depth * forward
-    return Viewpoint(target - 1.15 * depth * back, target, up, _fov(views[best]))
+    # From a little above, or that camera would hide the subject. It also keeps an aerial view from
+    # being straight along up, where an orbit has no direction.
+    eye = position - 0.15 * depth * (forward + poses[best, :3, 1])
+    return Viewpoint(eye, position + depth * forward, up, _fov(views[best]))
 
 
 def _from_splats(means: np.ndarray, up: np.ndarray) -> Viewpoint:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from PIL import Image
-from support.captures import assert_same_scene, write_points
+from support.captures import assert_same_scene, write_points, write_transforms
 from support.damage import damaged, edits, little_memory, read_or_refused
 from support.scenes import CAPTURES
 
@@ -95,7 +95,8 @@ def test_an_ordinary_capture_reads_like_a_clean_one(capture, scene, form):
     assert_same_scene(SceneDataModule(capture).scene, scene)
 
 
-def test_reading_a_capture_leaves_the_users_sigterm_handler_in_place(capture):
+def test_reading_a_capture_leaves_the_users_sigterm_handler_in_place(scene):
+    write_transforms(Path("capture"), scene)  # whose cameras are first met in another thread
     script = (
         "import signal, sys; from lightsplat import SceneDataModule\n"
         "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))\n"

@@ -161,7 +161,7 @@ def test_a_nan_row_is_counted_by_the_renderer_then_removed():
 
 
 @both_rules
-@pytest.mark.filterwarnings("ignore:The scene is too far from zero")
+@pytest.mark.filterwarnings("ignore:.*stored about the origin")
 def test_units_and_origin_do_not_change_the_quality(tmp_path, rule):
     scores = []
     for i, (scale, shift) in enumerate([(1, 0), (1e-3, 0), (2000, 0), (1, 5e6)]):

@@ -137,7 +137,7 @@ def test_a_nan_gradient_that_no_scale_mends_is_an_anomaly():
     assert three[0].incidents[0].origin.name in ("div", "mul")
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_the_order_of_the_guards_does_not_matter(order):
     def run(three):
         fault = At(15, put(lambda m: m.net[0].bias, 0, math.nan))
