@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -143,6 +144,7 @@ def _largest_model(photos: Path, names: list[str], work: Path, matching: str, mo
                 reader_options={"camera_model": model},
                 extraction_options={"max_image_size": MAX_SIDE, "num_threads": threads},
             )
+        _trust_first_guesses(database)
         pairs = len(names) * (len(names) - 1) // 2 if matching == "exhaustive" else None
         with _watching(_bar("Matching", pairs, "pair"), database.num_matched_image_pairs):
             getattr(pycolmap, f"match_{matching}")(path, matching_options={"num_threads": threads})
@@ -164,6 +166,16 @@ def _largest_model(photos: Path, names: list[str], work: Path, matching: str, mo
     if best is None or best.num_reg_images() < _FEWEST_PHOTOS:
         raise InputError(f"The {len(names)} photos in {photos} could not be placed. {ADVICE}")
     return best
+
+
+def _trust_first_guesses(database: Any) -> None:
+    """Bundle adjustment still refines them. With no focal length to go by, pycolmap 4.2 matches
+    no fisheye photos, and for a shared camera uses a solver that can crash on a straight path."""
+    uses = Counter(image.camera_id for image in database.read_all_images())
+    for camera in database.read_all_cameras():
+        if uses[camera.camera_id] > 1 or camera.is_perspective_fisheye():
+            camera.has_prior_focal_length = True
+            database.update_camera(camera)
 
 
 def _focal_length(path: Path) -> str:
