@@ -163,14 +163,18 @@ def test_a_nan_row_is_counted_by_the_renderer_then_removed():
 @both_rules
 @pytest.mark.filterwarnings("ignore:.*stored about the origin")
 def test_units_and_origin_do_not_change_the_quality(tmp_path, rule):
-    scores = []
+    scores, inputs = [], []
     for i, (scale, shift) in enumerate([(1, 0), (1e-3, 0), (2000, 0), (1, 5e6)]):
         capture = write_capture(tmp_path / str(i), moved(small_data().scene, scale, shift))
         data = SceneDataModule(capture)
         scores.append(psnr(fit(150, DensificationScheduler(rule), SplatExporter(), data=data)))
         assert score_file("splat.ply", data.held_out_views) == pytest.approx(scores[-1], abs=0.01)
+        viewmats = torch.cat([batch["viewmat"] for batch in data.val_dataloader()])
+        inputs.append((viewmats, data.frame.points_to_training(data.scene.points)))
+    torch.testing.assert_close(inputs[1:], inputs[:1] * 3, atol=1e-6, rtol=0)
     assert min(scores) > 18
-    assert max(scores) - min(scores) < 0.3
+    # One bit's difference sends so short a run as far as another seed does, which is about 1 dB.
+    assert max(scores) - min(scores) < 1.3
 
 
 @pytest.mark.parametrize(
