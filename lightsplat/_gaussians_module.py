@@ -64,16 +64,13 @@ class GaussiansModule(SceneModule):
         """The per-Gaussian tensors to train, from points [N, 3] and their colours [N, 3]."""
         return initial.splats_from_points(points, colors, self.sh_degree)
 
-    def _densifier(self) -> DensificationScheduler | None:
-        callbacks = self.trainer.callbacks
-        return next((c for c in callbacks if isinstance(c, DensificationScheduler)), None)
-
     def meet_scene(self, data: SceneDataModule) -> None:
         scene = data.scene.fingerprint()
         if len(self.splats["means"]) and self._untrained_on in (None, scene):
             return
         frame = data.scene.normalised_frame()  # the data's own may be another module's
-        densifier, device = self._densifier(), self.trainer.strategy.root_device
+        densifier = _run.first_callback(self.trainer, DensificationScheduler)
+        device = self.trainer.strategy.root_device
         cap = densifier.cap(self.splats, device, self.trainer) if densifier else None
         if self.init in _STARTS:
             points, colors = initial.starting_points(

@@ -87,6 +87,11 @@ def callbacks_of(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
+def first_callback(trainer: Trainer, kind: type) -> Any:
+    """None if the Trainer has none of that kind."""
+    return next((c for c in callbacks_of(trainer) if isinstance(c, kind)), None)
+
+
 def is_logging_step(trainer: Trainer, step: int) -> bool:
     return (step + 1) % max(1, trainer.log_every_n_steps) == 0  # type: ignore[attr-defined]
 

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightsplat._log import log
-from lightsplat._run import callbacks_of
+from lightsplat._run import first_callback
 from lightsplat.callbacks import DensificationScheduler, LastCheckpoint, SplatExporter
 from lightsplat.callbacks._guard import Guard
 from lightsplat.cli import _results, _tracking, show_warnings_plainly
@@ -49,10 +50,7 @@ class Results(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             return
-
-        def first(kind: type) -> Any:
-            return next((c for c in callbacks_of(trainer) if isinstance(c, kind)), None)
-
+        first = partial(first_callback, trainer)
         data, guard = trainer.datamodule, first(Guard)  # type: ignore[attr-defined]
         scores = _results.score_and_preview(self.out_dir, pl_module, data, lpips=self.lpips)
         for logger in trainer.loggers:

@@ -97,7 +97,7 @@ def _close_wandb(run: Any, trainer: Trainer, out_dir: Path, upload: bool, finish
     import wandb
 
     try:
-        guard = next((c for c in _run.callbacks_of(trainer) if isinstance(c, Guard)), None)
+        guard = _run.first_callback(trainer, Guard)
         rows = [
             [i.step, i.kind, i.what, str(i.origin), i.rank, i.image, "; ".join(i.actions.values())]
             for i in ([] if guard is None else guard.incidents)
@@ -140,7 +140,7 @@ class RunMonitor(Callback):
 
 
 def count_incidents(trainer: Trainer) -> int:
-    guard = next((c for c in _run.callbacks_of(trainer) if isinstance(c, Guard)), None)
+    guard = _run.first_callback(trainer, Guard)
     if guard is None:
         return 0
     return sum(guard.counts[kind] for kind in {incident.kind for incident in guard.incidents})
