@@ -5,7 +5,8 @@ Gaussians. It calls no hook in the main process, so two of its launcher's method
 act only on a Trainer that has one of the callbacks below.
 """
 
-import io
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,10 +35,13 @@ _recover = _MultiProcessingLauncher._recover_results_in_main_process
 
 def _collect_with_states(launcher: Any, trainer: Trainer) -> dict[str, Any]:
     extra = _collect(launcher, trainer)
-    if ours := _ours(trainer):
-        buffer = io.BytesIO()
-        torch.save({callback.state_key: callback.state_dict() for callback in ours}, buffer)
-        extra[_KEY] = buffer.getvalue()
+    # The launcher passes on only each machine's first rank's results.
+    if trainer.local_rank == 0 and (ours := _ours(trainer)):
+        # Through a file: the launcher reads its pipe only once the workers have exited, so more
+        # than the pipe holds would block for ever.
+        with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
+            torch.save({callback.state_key: callback.state_dict() for callback in ours}, file)
+        extra[_KEY] = file.name
     return extra
 
 
@@ -48,7 +52,9 @@ def _recover_with_states(launcher: Any, output: Any, trainer: Trainer) -> None:
     for hook in filter(None, hooks):
         hook.remove()
     if ours and _KEY in output.extra:
-        states = torch.load(io.BytesIO(output.extra[_KEY]), map_location="cpu", weights_only=True)
+        path = Path(output.extra[_KEY])
+        states = torch.load(path, map_location="cpu", weights_only=True)
+        path.unlink()
         for callback in ours:
             callback.load_state_dict(states[callback.state_key])
 

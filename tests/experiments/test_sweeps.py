@@ -47,7 +47,8 @@ def assert_four_runs(*options):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_sweep_leaves_four_results_four_runs_and_the_table(devices):
-    assert_four_runs(f"trainer.devices={devices}")
+    # A random start has enough Gaussians for their statistics to overfill a pipe.
+    assert_four_runs(f"trainer.devices={devices}", "model.init=random")
 
 
 @pytest.mark.captures
