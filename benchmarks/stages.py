@@ -92,7 +92,7 @@ class Meter(L.Callback):
         return result
 
     def _count(self, width: int, height: int, bins: Any, colors: torch.Tensor) -> None:
-        first, end = bins[2][:, 4:].numpy().astype("i2").reshape(len(bins[2]), 2, -1).swapaxes(0, 1)
+        first, end = (bins[2][:, start::2].numpy().astype("i2") for start in (8, 9))
         pairs = int((end - first).clip(0).sum()) * _native.core().TILE_SIZE // first.shape[1]
         drawn = int(colors.detach().numpy().any(-1).sum())
         self.work.update(all=len(colors), drawn=drawn, entries=len(bins[2]), pairs=pairs)
@@ -109,9 +109,11 @@ class Meter(L.Callback):
         trainer.should_stop = trainer.global_step == self._first + self.steps
 
 
-def measure(source: SplatModule, data: SceneDataModule, steps: int = 170) -> Meter:
+def measure(
+    source: SplatModule, data: SceneDataModule, steps: int = 170, warm_up: int = 20
+) -> Meter:
     """Whole steps from `source`'s Gaussians, with the guards and the densifier's statistics."""
-    module, meter = FixedDegree(coarse_to_fine=False), Meter(20, steps)
+    module, meter = FixedDegree(coarse_to_fine=False), Meter(warm_up, steps)
     module.load_state_dict(source.state_dict())
     densifier = DensificationScheduler(start=10_000, stop=1.0)
     with (

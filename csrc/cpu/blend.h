@@ -6,9 +6,10 @@
 namespace lightsplat {
 
 // What the forward pass leaves for the backward pass, in the tile's own pixel order.
-struct TileEnd {
+struct alignas(64) TileEnd {
   float transmittance[kTilePixels];
   int32_t stop[kTilePixels]; // the pixel took no entry from this position on
+  int32_t taken;             // no pixel took one from here on, and those entries are not filled in
 };
 
 struct BlendSetup {
@@ -27,8 +28,9 @@ struct BlendSetup {
 // Writes every element of `image` [height, width, channels] and `alpha` [height, width].
 void blend_forward(const BlendSetup &setup, float *image, float *alpha);
 
-// Floats of scratch that the backward pass needs for each entry.
-constexpr int slot_size(int channels) { return 8 + (channels + 3) / 4 * 4; }
+// Floats of scratch that the backward pass needs for each entry. Whole cache lines, because a
+// splat's slots lie side by side, and so do the tiles that different threads work on.
+constexpr int slot_size(int channels) { return (8 + channels + 15) / 16 * 16; }
 
 // `v_alpha` may be null for zeros, and `absgrad` [count, 2] if it is not wanted. Writes every
 // element of that and of `v_splats`, whose depths it does not use.

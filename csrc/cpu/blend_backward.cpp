@@ -10,19 +10,23 @@ namespace {
 
 // A slot holds these sums over pixels, where g is the gradient of log(alpha); then the colour's.
 enum Sum { kG, kGU, kGY, kGUU, kGUY, kGYY, kAbsX, kAbsY, kSums };
-static_assert(slot_size(0) == kSums);
+static_assert(slot_size(16 - kSums) == 16 && slot_size(17 - kSums) == 32);
 
 // The planes of a tile's scratch. "Behind" is the colour seen through the entries undone so far,
 // dotted with the pixel's gradient.
 enum Plane { kTransmittance, kBehind, kStop, kPixelGradient };
+
+template <int Count> LS_INLINE void add_sums(float *totals, const Floats *terms) {
+  store(totals, load(totals) + sums<std::min(Count, kLanes)>(terms));
+  if constexpr (Count > kLanes) add_sums<Count - kLanes>(totals + kLanes, terms + kLanes);
+}
 
 template <int FixedChannels, bool AbsGrad> class TileUnblender {
 public:
   TileUnblender(const BlendSetup &blend, int64_t index, Floats *scratch, const float *v_image,
                 const float *v_alpha, float *all_slots)
       : setup(blend), tile(blend, index), state(scratch),
-        spare_sums(scratch + planes() * kTileVectors), slots(all_slots) {
-    const TileEnd &end = setup.ends[index];
+        spare_sums(scratch + planes() * kTileVectors), slots(all_slots), end(blend.ends[index]) {
     if (tile.width * tile.height < kTilePixels) std::fill(state, spare_sums, Floats{});
     for (int at = 0; at < kTilePixels; at += kLanes) {
       Floats *pixels = state + at / kLanes * planes();
@@ -43,17 +47,29 @@ public:
 
   void unblend() {
     RunBatch batch;
-    for (int32_t position = tile.size - 1; position >= 0;) {
-      for (; position >= 0 && !batch.full(); --position) {
-        tile.prefetch(setup, position - kPrefetchDistance);
-        const Entry entry = tile.entries[position];
-        const Stamp &stamp = setup.stamps[entry.splat];
-        for (int at = 0; at < slot_size(channels()); at += 4) store(slot_of(stamp) + at, Floats4{});
-        batch.add(stamp, entry, position);
-      }
-      batch.drain(setup.stamps, tile, [&](const Run &run, const Stamp &stamp) LS_LAMBDA_INLINE {
-        may_be_capped(stamp) ? unblend_run<true>(run, stamp) : unblend_run<false>(run, stamp);
+    const Stamp *const stamps = setup.stamps;
+    for (int32_t position = tile.size - 1; position >= end.taken; --position) {
+      tile.prefetch(setup, position - 2 * kPrefetchDistance);
+      clear(tile.slot_of(stamps[tile.entries[position].splat]));
+    }
+    for (int32_t position = end.taken - 1; position >= 0;) {
+      batch.fill([&](auto add) LS_LAMBDA_INLINE {
+        if (const int32_t ahead = position - 2 * kPrefetchDistance; ahead >= 0) {
+          tile.prefetch(setup, ahead);
+          __builtin_prefetch(slot_at(tile.entries[ahead].slot), 1);
+        }
+        const Entry &entry = tile.entries[position];
+        clear(entry.slot);
+        add(stamps[entry.splat], entry, position);
+        return --position >= 0;
       });
+      batch.drain<true>(stamps, tile,
+                        [&](Run run, const Entry &entry, const Offsets &top, const Falloff &falloff)
+                            LS_LAMBDA_INLINE {
+                              may_be_capped(stamps[entry.splat])
+                                  ? unblend_run<true>(run, entry, top, falloff)
+                                  : unblend_run<false>(run, entry, top, falloff);
+                            });
     }
   }
 
@@ -61,40 +77,43 @@ private:
   const BlendSetup &setup;
   const Tile tile;
   Floats *const state;
-  Floats *const spare_sums; // for the colour, when it has too many channels for registers
+  Floats *const spare_sums; // when there are too many channels for registers
   float *const slots;
+  const TileEnd &end;
 
   int channels() const { return FixedChannels ? FixedChannels : setup.channels; }
   int planes() const { return kPixelGradient + channels(); }
 
-  float *slot_of(const Stamp &s) const {
-    const int64_t within =
-        int64_t(tile.tile_y - s.tile_y) * s.tiles_across + tile.tile_x - s.tile_x;
-    return slots + (s.first_slot + within) * slot_size(channels());
+  float *slot_at(uint32_t slot) const { return slots + int64_t(slot) * slot_size(channels()); }
+
+  LS_INLINE void clear(uint32_t slot) const {
+    float *const sums = slot_at(slot);
+    for (int at = 0; at < slot_size(channels()); at += kLanes) store(sums + at, Floats{});
   }
 
-  template <bool Capped> LS_INLINE void unblend_run(const Run &run, const Stamp &stamp) {
+  template <bool Capped>
+  LS_INLINE void unblend_run(Run run, Entry entry, const Offsets &top, Falloff falloff) {
     // Copies, because the compiler must assume that the stores below could change the originals.
-    const int count = channels(), padded_count = slot_size(count) - kSums, end_row = run.end_row;
-    const float *color = setup.colors + int64_t(run.splat) * count;
+    const int count = channels(), end_row = run.end_row();
+    const Stamp &stamp = setup.stamps[entry.splat];
+    float *const slot = slot_at(entry.slot);
+    const float *color = setup.colors + int64_t(entry.splat) * count;
     float fixed_color[FixedChannels + 1];
     if constexpr (FixedChannels > 0) std::copy_n(color, count, fixed_color), color = fixed_color;
     const float ratio_change = stamp.ratio_change, du = kRowsPerVector * stamp.u_dy;
     const Ints position = spread<Ints>(run.position);
-    Falloff falloff = run.falloff;
 
-    Floats fixed_sums[4];
-    Floats *v_color = FixedChannels ? fixed_sums : spare_sums;
-    for (int c = 0; c < padded_count; ++c) v_color[c] = Floats{};
+    Floats fixed_terms[kSums + FixedChannels];
+    Floats *const terms = FixedChannels ? fixed_terms : spare_sums, *const v_color = terms + kSums;
+    for (int c = 0; c < count; ++c) v_color[c] = Floats{};
     // Running sums of running sums give g's moments down the column with no multiplication.
     Floats once = {}, twice = {}, thrice = {}, abs_x = {}, abs_y = {};
-    const Offsets top(stamp, tile, run.column, run.first_row);
     const float v_dy_squared = stamp.v_dy * stamp.v_dy;
     const float slope_y_change = du * stamp.u_dy + kRowsPerVector * v_dy_squared;
     Floats u = top.u, slope_y = top.u * stamp.u_dy + top.dy * v_dy_squared;
 
-    int row = run.first_row;
-    Floats *pixels = state + Tile::pixel(run.column, row) / kLanes * planes();
+    int row = run.first_row();
+    Floats *pixels = state + Tile::pixel(run.column(), row) / kLanes * planes();
     do {
       const Floats uncapped = keep(position < Ints(pixels[kStop]), falloff.next(ratio_change));
       const Floats alpha = Capped ? lesser(uncapped, spread(float(kMaxAlpha))) : uncapped;
@@ -111,7 +130,7 @@ private:
       if constexpr (Capped) g = keep(uncapped <= float(kMaxAlpha), g);
       thrice += twice, twice += once, once += g;
       if constexpr (AbsGrad) {
-        abs_x += magnitude(g * u), abs_y += magnitude(g * slope_y);
+        abs_x += magnitude(g) * magnitude(u), abs_y += magnitude(g) * magnitude(slope_y);
         u += du, slope_y += slope_y_change;
       }
       pixels += kPixelGradient + count;
@@ -119,16 +138,17 @@ private:
 
     // With m counting vectors up from the last one, these are the sums of g m and g m^2.
     const Floats gm = twice, gmm = 2 * thrice + twice;
-    const float dy = kRowsPerVector, steps = float(row - run.first_row) / dy - 1;
+    const float dy = kRowsPerVector, steps = float(row - run.first_row()) / dy - 1;
     const Floats last_u = top.u + steps * du, last_y = top.dy + steps * dy;
     const Floats gu = last_u * once - du * gm, gum = last_u * gm - du * gmm;
     const Floats gy = last_y * once - dy * gm, gym = last_y * gm - dy * gmm;
-    float *const slot = slot_of(stamp);
-    const auto add = [&](int at, Floats4 x) { store(slot + at, load<Floats4>(slot + at) + x); };
-    add(kG, sums(once, gu, gy, last_u * gu - du * gum));
-    add(kGUY, sums(last_y * gu - dy * gum, last_y * gy - dy * gym, abs_x, abs_y));
-    for (int c = 0; c < padded_count; c += 4)
-      add(kSums + c, sums(v_color[c], v_color[c + 1], v_color[c + 2], v_color[c + 3]));
+    terms[kG] = once, terms[kGU] = gu, terms[kGY] = gy, terms[kAbsX] = abs_x, terms[kAbsY] = abs_y;
+    terms[kGUU] = last_u * gu - du * gum, terms[kGUY] = last_y * gu - dy * gum;
+    terms[kGYY] = last_y * gy - dy * gym;
+    if constexpr (FixedChannels > 0)
+      add_sums<kSums + FixedChannels>(slot, terms);
+    else
+      for (int at = 0; at < kSums + count; at += kLanes) add_sums<kLanes>(slot + at, terms + at);
   }
 };
 

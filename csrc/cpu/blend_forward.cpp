@@ -12,27 +12,38 @@ LS_INLINE uint32_t row_mask(int first, int end) {
   return uint32_t(((uint64_t(1) << end) - 1) >> first << first);
 }
 
-// The rows of each column that the splat's outline reaches.
-LS_INLINE void reached_rows(const Stamp &s, const Tile &tile, uint32_t (&rows)[kColumns]) {
+// The rows that the splat's outline reaches in the four columns from `group` on, as bits.
+LS_INLINE Bits4 reached_rows(const Stamp &s, const Tile &tile, int group) {
   constexpr float kMargin = 0.01f; // pixels
   const Floats4 zero = {}, full = spread<Floats4>(float(kTileSize));
-  for (int group = 0; group < kColumns; group += 4) {
-    const Floats4 columns = Floats4{0, 1, 2, 3} + float(group);
-    const Floats4 left = columns * float(kColumnWidth) + (float(tile.left) + 0.5f) - s.mean_x;
-    const Floats4 right = left + float(kColumnWidth - 1);
-    const Floats4 top_dx = clamped(spread<Floats4>(-s.lowest_dx), left, right);
-    const Floats4 bottom_dx = clamped(spread<Floats4>(s.lowest_dx), left, right);
-    const Floats4 top_room = 1 - (top_dx * s.inv_reach) * (top_dx * s.inv_reach);
-    const Floats4 bottom_room = 1 - (bottom_dx * s.inv_reach) * (bottom_dx * s.inv_reach);
-    const float center = s.mean_y - (float(tile.top) + 0.5f);
-    const Floats4 top = center + s.tilt * top_dx - s.thickness * root(greater(top_room, zero));
-    const Floats4 bottom =
-        center + s.tilt * bottom_dx + s.thickness * root(greater(bottom_room, zero));
-    const Ints4 first = __builtin_convertvector(clamped(top + (1 - kMargin), zero, full), Ints4);
-    const Ints4 end = __builtin_convertvector(clamped(bottom + (1 + kMargin), zero, full), Ints4) &
-                      (greater(top_room, bottom_room) >= 0);
-    for (int i = 0; i < 4; ++i) rows[group + i] = row_mask(first[i], end[i]);
-  }
+  const Floats4 columns = Floats4{0, 1, 2, 3} + float(group);
+  const Floats4 left = columns * float(kColumnWidth) + (float(tile.left) + 0.5f) - s.mean_x;
+  const Floats4 right = left + float(kColumnWidth - 1);
+  const Floats4 top_dx = clamped(spread<Floats4>(-s.lowest_dx), left, right);
+  const Floats4 bottom_dx = clamped(spread<Floats4>(s.lowest_dx), left, right);
+  const Floats4 top_room = 1 - (top_dx * s.inv_reach) * (top_dx * s.inv_reach);
+  const Floats4 bottom_room = 1 - (bottom_dx * s.inv_reach) * (bottom_dx * s.inv_reach);
+  const float center = s.mean_y - (float(tile.top) + 0.5f);
+  const Floats4 top = center + s.tilt * top_dx - s.thickness * root(greater(top_room, zero));
+  const Floats4 bottom =
+      center + s.tilt * bottom_dx + s.thickness * root(greater(bottom_room, zero));
+  const auto rows_from = [&](Floats4 y) LS_LAMBDA_INLINE {
+    const Ints4 row = __builtin_convertvector(clamped(y, zero, full), Ints4);
+    return ~Bits4{} << Bits4(row & (kTileSize - 1)) & Bits4(row < kTileSize);
+  };
+  return rows_from(top + (1 - kMargin)) & ~rows_from(bottom + (1 + kMargin)) &
+         Bits4(greater(top_room, bottom_room) >= 0);
+}
+
+// From the first to the last of each set of rows, as an Entry holds them. Converting a bit to a
+// float finds its place.
+LS_INLINE Shorts4 hulls(Bits4 rows) {
+  const auto place = [](Bits4 bits) LS_LAMBDA_INLINE {
+    return (Ints4(__builtin_convertvector(Ints4(bits), Floats4)) >> 23 & 255) - 127;
+  };
+  const Ints4 first = place(rows & -rows) & (kTileSize - kRowsPerVector);
+  const Ints4 end = greater(place(rows >> 1 & ~(rows >> 2)) + 2, Ints4(rows & 1));
+  return __builtin_convertvector(first | end << 8, Shorts4);
 }
 
 // The planes of a tile's scratch. A pixel's transmittance is zero once it has stopped.
@@ -58,20 +69,30 @@ public:
 
   void blend() {
     RunBatch batch;
+    const Stamp *const stamps = setup.stamps;
     const auto open = [](uint32_t rows) { return rows != 0; };
-    for (int32_t position = 0;
-         position < tile.size && std::any_of(open_rows, open_rows + kColumns, open);) {
-      for (; position < tile.size && !batch.full(); ++position) {
+    for (int32_t position = 0; position < tile.size;) {
+      if (std::none_of(open_rows, open_rows + kColumns, open)) return void(end.taken = position);
+      batch.fill([&](auto add) LS_LAMBDA_INLINE {
         tile.prefetch(setup, position + kPrefetchDistance);
-        Entry entry = tile.entries[position];
-        choose_rows(setup.stamps[entry.splat], entry);
-        batch.add(setup.stamps[entry.splat], entry, position);
-        tile.entries[position] = entry;
-      }
-      batch.drain(setup.stamps, tile, [&](const Run &run, const Stamp &stamp) LS_LAMBDA_INLINE {
-        may_be_capped(stamp) ? blend_run<true>(run, stamp) : blend_run<false>(run, stamp);
+        Entry &entry = tile.entries[position];
+        const Stamp &stamp = stamps[entry.splat];
+        entry.slot = tile.slot_of(stamp);
+        for (int group = 0; group < kColumns; group += 4)
+          store(entry.rows + group,
+                hulls(reached_rows(stamp, tile, group) & load<Bits4>(open_rows + group)));
+        add(stamp, entry, position);
+        return ++position < tile.size;
       });
+      batch.drain<false>(stamps, tile,
+                         [&](Run run, const Entry &entry, const Offsets &, const Falloff &falloff)
+                             LS_LAMBDA_INLINE {
+                               may_be_capped(stamps[entry.splat])
+                                   ? blend_run<true>(run, entry.splat, falloff)
+                                   : blend_run<false>(run, entry.splat, falloff);
+                             });
     }
+    end.taken = tile.size;
   }
 
   void write(float *image, float *alpha) {
@@ -104,41 +125,28 @@ private:
     return state + Tile::pixel(column, row) / kLanes * planes();
   }
 
-  LS_INLINE void choose_rows(const Stamp &stamp, Entry &entry) const {
-    uint32_t reached[kColumns];
-    reached_rows(stamp, tile, reached);
-    for (int column = 0; column < kColumns; ++column) {
-      // The extra bits make an empty set of rows come out as first_row >= end_row.
-      const uint64_t rows = reached[column] & open_rows[column];
-      const int first = __builtin_ctzll(rows | uint64_t(1) << kTileSize);
-      entry.first_row[column] = uint8_t(first - first % kRowsPerVector);
-      entry.end_row[column] = uint8_t(63 - __builtin_clzll(rows << 1 | 1));
-    }
-  }
-
-  template <bool Capped> LS_INLINE void blend_run(const Run &run, const Stamp &stamp) {
+  template <bool Capped> LS_INLINE void blend_run(Run run, uint32_t splat, Falloff falloff) {
     // Copies, because the compiler must assume that the stores below could change the originals.
-    const int count = channels(), end_row = run.end_row;
-    const float *color = setup.colors + int64_t(run.splat) * count;
+    const int count = channels(), end_row = run.end_row(), column = run.column();
+    const float *color = setup.colors + int64_t(splat) * count;
     float fixed_color[FixedChannels + 1];
     if constexpr (FixedChannels > 0) std::copy_n(color, count, fixed_color), color = fixed_color;
-    const float ratio_change = stamp.ratio_change;
-    Falloff falloff = run.falloff;
+    const float ratio_change = setup.stamps[splat].ratio_change;
 
-    int row = run.first_row;
-    Floats *pixels = state_at(run.column, row);
+    int row = run.first_row();
+    Floats *pixels = state_at(column, row);
     do {
       Floats alpha = falloff.next(ratio_change);
       if constexpr (Capped) alpha = lesser(alpha, spread(float(kMaxAlpha)));
       const Floats before = pixels[kTransmittance];
       Floats weight = alpha * before, after = (1 - alpha) * before;
-      const Ints closing = (after <= float(kMinTransmittance)) & (before > 0);
-      if (__builtin_expect(any(closing), 0)) {
-        const int at = Tile::pixel(run.column, row);
+      if (__builtin_expect(any_positive_up_to(after, float(kMinTransmittance)), 0)) {
+        const Ints closing = (after <= float(kMinTransmittance)) & (before > 0);
+        const int at = Tile::pixel(column, row);
         store(end.transmittance + at, closing ? before : load(end.transmittance + at));
         store(end.stop + at, closing ? spread<Ints>(run.position) : load<Ints>(end.stop + at));
         weight = keep(~closing, weight), after = keep(~closing, after);
-        open_rows[run.column] &= any(after > 0) ? ~0u : ~row_mask(row, row + kRowsPerVector);
+        open_rows[column] &= any(after > 0) ? ~0u : ~row_mask(row, row + kRowsPerVector);
       }
       pixels[kTransmittance] = after;
       for (int c = 0; c < count; ++c) pixels[kColor + c] += weight * color[c];

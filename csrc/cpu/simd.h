@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "math/common.h"
 
@@ -38,6 +39,8 @@ typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 typedef float HalfFloats __attribute__((vector_size(2 * kLanes))); // as many as in Doubles
 typedef float Floats4 __attribute__((vector_size(16)));
 typedef int32_t Ints4 __attribute__((vector_size(16)));
+typedef uint32_t Bits4 __attribute__((vector_size(16)));
+typedef uint16_t Shorts4 __attribute__((vector_size(8)));
 
 // Subtracting zero changes no value, so unlike adding it this compiles to a plain broadcast.
 template <class Vector = Floats, class Scalar> LS_INLINE Vector spread(Scalar x) {
@@ -93,24 +96,52 @@ LS_INLINE bool any(Ints mask) {
 #endif
 }
 
-LS_INLINE Floats4 fold_to_four(Floats x) {
-  Floats4 total = {x[0], x[1], x[2], x[3]};
-  for (int at = 4; at < kLanes; at += 4) total += Floats4{x[at], x[at + 1], x[at + 2], x[at + 3]};
-  return total;
+// Whether any lane is above zero and at most `limit`. No lane may be negative.
+LS_INLINE bool any_positive_up_to(Floats x, float limit) {
+  const Ints shifted = Ints(Bits(x) + INT32_MAX), bound = Ints(Bits(spread(limit)) + INT32_MAX + 1);
+#if LS_LANES == 16 && defined(__AVX512F__)
+  return _mm512_cmplt_epi32_mask(__m512i(shifted), __m512i(bound)) != 0;
+#else
+  return any(shifted < bound);
+#endif
 }
 
 LS_INLINE float sum(Floats x) {
-  const Floats4 four = fold_to_four(x);
+  Floats4 four = {x[0], x[1], x[2], x[3]};
+  for (int at = 4; at < kLanes; at += 4) four += Floats4{x[at], x[at + 1], x[at + 2], x[at + 3]};
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
-// The sums of four vectors, for little more than the price of one.
-LS_INLINE Floats4 sums(Floats first, Floats second, Floats third, Floats fourth) {
-  const Floats4 a = fold_to_four(first), b = fold_to_four(second);
-  const Floats4 c = fold_to_four(third), d = fold_to_four(fourth);
-  const Floats4 ab = Floats4{a[0], b[0], a[1], b[1]} + Floats4{a[2], b[2], a[3], b[3]};
-  const Floats4 cd = Floats4{c[0], d[0], c[1], d[1]} + Floats4{c[2], d[2], c[3], d[3]};
-  return Floats4{ab[0], ab[1], cd[0], cd[1]} + Floats4{ab[2], ab[3], cd[2], cd[3]};
+// Halves the number of terms in each of the sums in `a` and `b`, and puts them in one vector.
+template <int Distance, size_t... Lane>
+LS_INLINE Floats fold_pair(Floats a, Floats b, std::index_sequence<Lane...>) {
+  constexpr int kGroup = Distance < 4 ? 4 : kLanes; // shuffles within 128 bits are the cheapest
+  constexpr auto from = [](int lane) {
+    const int at = lane % kGroup, half = kGroup / 2, unit = Distance < 4 ? 1 : 4;
+    return lane - at + at / half * kLanes + at % half / unit * 2 * unit + at % unit;
+  };
+  constexpr int kNext = Distance < 4 ? 1 : 4;
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, from(Lane)...) +
+         __builtin_shufflevector(a, b, (from(Lane) + kNext)...);
+#else // GCC has the form above only from version 12 on
+  constexpr Ints kFrom = {from(Lane)...};
+  return __builtin_shuffle(a, b, kFrom) + __builtin_shuffle(a, b, kFrom + kNext);
+#endif
+}
+
+// The sum of each of the first `Count` vectors, in the lane of that number. Other lanes are junk.
+template <int Count, int Distance = 1> LS_INLINE Floats sums(const Floats *vectors) {
+  if constexpr (Distance == kLanes) {
+    return vectors[0];
+  } else {
+    Floats folded[(Count + 1) / 2];
+#pragma GCC unroll 8
+    for (int i = 0; i < Count; i += 2)
+      folded[i / 2] = fold_pair<Distance>(vectors[i], vectors[i + 1 < Count ? i + 1 : i],
+                                          std::make_index_sequence<kLanes>{});
+    return sums<(Count + 1) / 2, 2 * Distance>(folded);
+  }
 }
 
 // factor * 2^x to 3e-7, for a result that is a normal float; other lanes hold arbitrary bits.

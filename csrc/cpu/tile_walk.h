@@ -46,6 +46,10 @@ struct Tile {
       }
   }
 
+  LS_INLINE uint32_t slot_of(const Stamp &s) const {
+    return s.first_slot + uint32_t((tile_y - s.tile_y) * s.tiles_across + tile_x - s.tile_x);
+  }
+
   LS_INLINE void prefetch(const BlendSetup &setup, int32_t position) const {
     if (position < 0 || position >= size) return;
     __builtin_prefetch(setup.stamps + entries[position].splat);
@@ -57,6 +61,7 @@ struct Tile {
 struct Offsets {
   Floats u, dy;
 
+  Offsets() = default;
   LS_INLINE Offsets(const Stamp &s, const Tile &tile, int column, int row) {
     const Floats lane_x = to_floats(lane_indices() % kColumnWidth) + 0.5f;
     const Floats lane_y = to_floats(lane_indices() / kColumnWidth) + 0.5f;
@@ -93,48 +98,61 @@ struct Falloff {
 
 // One splat down part of one column.
 struct Run {
-  Falloff falloff;
   int32_t position; // of the entry in its tile
-  uint32_t splat;
-  uint8_t column, first_row, end_row;
+  uint32_t place;   // the column times 65,536, plus its rows as in an Entry
+
+  int column() const { return int(place >> 16); }
+  int first_row() const { return uint8_t(place); }
+  int end_row() const { return uint8_t(place >> 8); }
 };
 
 // Runs are short, and where each ends is unpredictable. Listing a batch of them and starting all
 // their falloffs first keeps that slow arithmetic from waiting on mispredicted branches.
 class RunBatch {
 public:
-  bool full() const { return size >= kTarget; }
-
-  LS_INLINE void add(const Stamp &stamp, const Entry &entry, int32_t position) {
-    const auto put = [&](int column, int first, int end) {
-      Run &run = runs[size];
-      run.position = position, run.splat = entry.splat, run.column = uint8_t(column);
-      run.first_row = uint8_t(first), run.end_row = uint8_t(end);
-      size += first < end;
+  // Calls list(add) until the batch is full or it returns false. add(stamp, entry, position) takes
+  // an entry's runs.
+  template <class List> LS_INLINE void fill(List list) {
+    Run *next = runs;
+    const auto add = [&](const Stamp &stamp, const Entry &entry, int32_t at) LS_LAMBDA_INLINE {
+      const bool smooth = stamp.smooth;
+#pragma GCC unroll 8
+      for (uint32_t column = 0; column < kColumns; ++column) {
+        const Run run = {at, column << 16 | entry.rows[column]};
+        if (__builtin_expect(smooth, 1)) {
+          *next = run;
+          next += run.first_row() < run.end_row();
+          continue;
+        }
+        for (int row = run.first_row(); row < run.end_row(); row += kRowsPerVector)
+          *next++ = {at, column << 16 | uint32_t((row + 1) << 8 | row)};
+      }
     };
-    if (__builtin_expect(stamp.smooth, 1)) {
-      for (int column = 0; column < kColumns; ++column)
-        put(column, entry.first_row[column], entry.end_row[column]);
-    } else {
-      for (int column = 0; column < kColumns; ++column)
-        for (int row = entry.first_row[column]; row < entry.end_row[column]; row += kRowsPerVector)
-          put(column, row, row + 1);
+    while (next < runs + kTarget && list(add)) {
     }
+    size = next - runs;
   }
 
-  // Calls visit(run, its stamp) in order, and empties the batch.
-  template <class Visit> LS_INLINE void drain(const Stamp *stamps, const Tile &tile, Visit visit) {
-    for (Run *run = runs; run < runs + size; ++run) {
-      const Stamp &stamp = stamps[run->splat];
-      run->falloff.start(stamp, Offsets(stamp, tile, run->column, run->first_row));
+  // Calls visit(run, its entry, its first vector's offsets, its falloff) in order.
+  template <bool KeepOffsets, class Visit>
+  LS_INLINE void drain(const Stamp *stamps, const Tile &tile, Visit visit) {
+    const Entry *const entries = tile.entries;
+    const int64_t count = size;
+    for (int64_t i = 0; i < count; ++i) {
+      const Stamp &stamp = stamps[entries[runs[i].position].splat];
+      const Offsets top(stamp, tile, runs[i].column(), runs[i].first_row());
+      falloffs[i].start(stamp, top);
+      if constexpr (KeepOffsets) tops[i] = top;
     }
-    for (const Run *run = runs; run < runs + size; ++run) visit(*run, stamps[run->splat]);
-    size = 0;
+    for (int64_t i = 0; i < count; ++i)
+      visit(runs[i], entries[runs[i].position], tops[i], falloffs[i]);
   }
 
 private:
-  static constexpr int kTarget = 32;
-  Run runs[kTarget + kTileVectors];
+  static constexpr int kTarget = 32, kRoom = kTarget + kTileVectors;
+  Falloff falloffs[kRoom];
+  Offsets tops[kRoom];
+  Run runs[kRoom];
   int64_t size = 0;
 };
 

@@ -176,7 +176,7 @@ void list_entries(const TileGrid &grid, int64_t count, const Stamp *stamps, int6
   const std::vector<int64_t> starts = distribute(
       threads, drawn, size_t(grid.count()), entries, entry_count, [&](int64_t i, auto put) {
         const Box box = boxes[i];
-        box.for_each_tile(across, [&](size_t tile) { put(tile, Entry{box.splat, {}, {}}); });
+        box.for_each_tile(across, [&](size_t tile) { put(tile, Entry{box.splat, 0, {}}); });
       });
   std::copy(starts.begin(), starts.end(), tile_starts);
 }

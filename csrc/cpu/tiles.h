@@ -41,10 +41,10 @@ struct Stamp {
 };
 static_assert(sizeof(Stamp) == 64);
 
-// One splat in one tile. The forward pass records the rows that it blended in each column.
+// One splat in one tile. The forward pass fills in all but `splat`.
 struct Entry {
-  uint32_t splat;
-  uint8_t first_row[kColumns], end_row[kColumns];
+  uint32_t splat, slot;
+  uint16_t rows[kColumns]; // those that were blended: the first, plus 256 times the end
 };
 
 struct TileGrid {
