@@ -11,6 +11,12 @@ def main(arguments: Sequence[str]) -> None:
     _arguments.add_splats(parser)
     parser.add_argument("out", type=Path, help=".ply, .compressed.ply, .splat, .spz or .sog")
     parser.add_argument("--sh-degree", type=int, choices=range(4), help="drop the higher bands")
+    parser.add_argument(
+        "--spz-axes",
+        choices=("rub", "rdf"),
+        default="rub",
+        help="of an SPZ on either side; try rdf if the scene comes out upside down",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace OUT")
     options = parser.parse_args(arguments)
 
@@ -24,8 +30,8 @@ def main(arguments: Sequence[str]) -> None:
         model = open_model(source)
         splats = model.frame.splats_to_capture(model.splats)
     else:
-        splats = load_splats(source)
+        splats = load_splats(source, spz_axes=options.spz_axes)
     if options.sh_degree is not None:
         splats["shN"] = splats["shN"][:, : (options.sh_degree + 1) ** 2 - 1]
-    written = save_splats(splats, out)["written"]
+    written = save_splats(splats, out, spz_axes=options.spz_axes)["written"]
     print(f"Wrote {written:,} Gaussians to {out} ({out.stat().st_size / 1e6:,.2f} MB).")

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from lightsplat._files import atomic_write
 from lightsplat._log import log, warn
-from lightsplat.errors import InputError
+from lightsplat.errors import InputError, require_choice
 from lightsplat.formats import compressed_ply, ply, sog, splat, spz
 from lightsplat.formats.limits import reading
 from lightsplat.formats.mending import mend_for_export
 from lightsplat.formats.packing import REST_COUNTS
 from lightsplat.formats.placement import Placement, read_sidecar, sidecar_of, write_sidecar
 
-__all__ = ["format_of", "load_splats", "save_splats"]
+__all__ = ["load_splats", "save_splats"]
 
 FORMATS = {
     ".compressed.ply": compressed_ply,
@@ -39,11 +39,17 @@ def format_of(path: Path) -> Any:
     )
 
 
-def load_splats(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+def _options(module: Any, spz_axes: str) -> dict[str, str]:
+    require_choice("spz_axes", spz_axes, spz.AXES)
+    return {"axes": spz_axes} if module is spz else {}
+
+
+def load_splats(path: str | os.PathLike[str], *, spz_axes: str = "rub") -> dict[str, Tensor]:
     """Read `means`, `quats`, `scales` (log), `opacities` (logit), `sh0` and `shN`.
 
     All are float32, except that `means` is float64 if the file has that, or records an origin. An
-    unbundled SOG is given by its folder or its `meta.json`.
+    unbundled SOG is given by its folder or its `meta.json`. `spz_axes` is "rub" or "rdf", for an
+    SPZ that does not declare its own.
     """
     path = Path(path).expanduser()
     if path.is_dir():
@@ -52,12 +58,15 @@ def load_splats(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         path = path / "meta.json"
     module = sog if path.name.lower().endswith("meta.json") else format_of(path)
     placement = read_sidecar(path) if module.NEEDS_SIDECAR else Placement()
+    reader, options = ply if module is compressed_ply else module, _options(module, spz_axes)
     with reading(path), np.errstate(all="ignore"):
-        splats = placement.to_scene((ply if module is compressed_ply else module).read(path))
+        splats = placement.to_scene(reader.read(path, **options))
     return {name: torch.from_numpy(np.array(values, order="C")) for name, values in splats.items()}
 
 
-def save_splats(splats: Mapping[str, Tensor], path: str | os.PathLike[str]) -> dict[str, int]:
+def save_splats(
+    splats: Mapping[str, Tensor], path: str | os.PathLike[str], *, spz_axes: str = "rub"
+) -> dict[str, int]:
     """Write the tensors that `load_splats` returns. The file is never empty or non-finite.
 
     Returns:
@@ -66,6 +75,7 @@ def save_splats(splats: Mapping[str, Tensor], path: str | os.PathLike[str]) -> d
     """
     path = Path(path).expanduser()
     module = format_of(path)
+    options = _options(module, spz_axes)
     sound, counts = mend_for_export(splats)
     arrays = {name: tensor.numpy() for name, tensor in sound.items()}
     if arrays["shN"].shape[1] > (kept := REST_COUNTS[module.MAX_SH_DEGREE]):
@@ -75,7 +85,7 @@ def save_splats(splats: Mapping[str, Tensor], path: str | os.PathLike[str]) -> d
         )
     placement = module.place(arrays)
     with atomic_write(path) as file:
-        losses = module.write(file, placement.to_file(arrays), placement)
+        losses = module.write(file, placement.to_file(arrays), placement, **options)
     if module.NEEDS_SIDECAR:
         write_sidecar(path, placement)
 

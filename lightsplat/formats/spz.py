@@ -1,6 +1,7 @@
 """Niantic's SPZ. Reads versions 2 to 4, and writes 3, which more viewers open than 4.
 
-Its axes point right, up and back, where a PLY's point right, down and forward.
+By its specification its axes point right, up and back ("rub"), where a PLY's point right, down and
+forward ("rdf"). Some programs store a PLY's axes all the same, and the file does not say so.
 """
 
 import gzip
@@ -21,10 +22,10 @@ from lightsplat.formats.placement import TOLERANCE, Placement, about_centre_if_n
 
 MAX_SH_DEGREE = 3
 NEEDS_SIDECAR = True
+AXES = {"rub": 4, "rdf": 6}  # with their numbers in the format
 
 _HEADER = struct.Struct("<4sIIBBBB")
 _HAS_EXTENSIONS, _AXES_EXTENSION, _MAX_EXTENSION_BYTES = 0x2, 0xADBE0003, 1 << 20
-_RIGHT_UP_BACK, _RIGHT_DOWN_FORWARD = 4, 6
 _COLOR_SCALE = 0.15
 _ROTATION = (2, 1, 9, 1, 9, 1, 9)  # which is largest; then the sign and size of each other
 _REACH = 1 << 23
@@ -75,12 +76,13 @@ def _fractional_bits(splats: Arrays) -> int:
     return max(0, min(max(needed, min(12, for_all)), for_most, 23))
 
 
-def write(file: BinaryIO, splats: Arrays, placement: Placement) -> dict[str, int]:
+def write(file: BinaryIO, splats: Arrays, placement: Placement, axes: str) -> dict[str, int]:
     bits = _fractional_bits(splats)
     inside = np.abs(splats["means"]).max(-1) * 2.0**bits < _REACH - 1
     if not inside.any():
         raise InputError("The scene lies beyond the reach of SPZ's coordinates. Use a PLY.")
-    splats = _turned(packing.in_morton_order({k: values[inside] for k, values in splats.items()}))
+    splats = packing.in_morton_order({name: values[inside] for name, values in splats.items()})
+    splats = _turned(splats) if axes == "rub" else splats
     count, rest_count, _ = splats["shN"].shape
     quantise = packing.Quantiser(count)
 
@@ -104,7 +106,7 @@ def write(file: BinaryIO, splats: Arrays, placement: Placement) -> dict[str, int
     return {"clipped": quantise.clipped, "out_of_reach": len(inside) - count}
 
 
-def read(path: Path) -> Arrays:
+def read(path: Path, axes: str) -> Arrays:
     import zstandard
 
     with path.open("rb") as file:
@@ -118,8 +120,8 @@ def read(path: Path) -> Arrays:
         except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError) as error:
             raise InputError(f"its compressed data is damaged ({error}). Copy it again.") from None
     splats = _unpack(header, [np.frombuffer(section, np.uint8) for section in sections])
-    axes = _axes(extensions) if header.flags & _HAS_EXTENSIONS else _RIGHT_UP_BACK
-    return _turned(splats) if axes == _RIGHT_UP_BACK else splats
+    declared = _declared_axes(extensions) if header.flags & _HAS_EXTENSIONS else None
+    return _turned(splats) if (declared or AXES[axes]) == AXES["rub"] else splats
 
 
 def _read_header(stream: IO[bytes], versions: tuple[int, ...]) -> _Header:
@@ -153,16 +155,16 @@ def _read_streams(file: BinaryIO, zstd: Any) -> tuple[_Header, list[bytearray], 
     return header, [*sections, bytearray()][:6], extensions
 
 
-def _axes(extensions: bytes) -> int:
+def _declared_axes(extensions: bytes) -> int | None:
     at = 0
     while at + 12 <= len(extensions):
         kind, length, value = struct.unpack_from("<III", extensions, at)
         if kind == _AXES_EXTENSION and value:
-            if value not in (_RIGHT_UP_BACK, _RIGHT_DOWN_FORWARD):
+            if value not in AXES.values():
                 raise InputError("it declares axes other than RUB or RDF. Convert it to those.")
             return value
         at += 8 + length
-    return _RIGHT_UP_BACK
+    return None
 
 
 def _unpack(header: _Header, sections: list[np.ndarray]) -> Arrays:

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import math
+import re
 import shutil
 import struct
 import subprocess
@@ -29,6 +30,12 @@ from lightsplat.viewing.model import open_model
 COMPACT = ["compressed.ply", "splat", "spz", "sog"]
 SAMPLES = CAPTURES.parent / "formats" / "splats"
 OUTSIDER = shutil.which("splat-transform")
+
+
+def outsiders_axes():
+    said = subprocess.run([OUTSIDER, "--version"], capture_output=True, text=True)
+    major = int(re.search(r"v(\d+)\.", said.stdout + said.stderr)[1])
+    return {"spz_axes": "rub" if major < 3 else "rdf"}
 
 
 def likely_splats(count=600, rest=15, unit=1.0):
@@ -139,6 +146,10 @@ def test_an_spz_points_up_and_back_unless_it_says_otherwise():
     assert_alike(load_splats("b.spz"), splats)
     turned = load_splats("b.spz")["means"] * torch.tensor([1, -1, -1])
     assert torch.equal(load_splats("c.spz")["means"], turned)
+    assert torch.equal(load_splats("b.spz", spz_axes="rdf")["means"], turned)
+    save_splats(splats, "a.spz", spz_axes="rdf")
+    Path("c.spz").write_bytes(spz_of_version_4(struct.pack("<III", 0xADBE0003, 4, 6)))
+    assert_alike(load_splats("c.spz"), splats)
 
 
 def unbundled():
@@ -218,7 +229,7 @@ def test_every_playbot_renders_as_the_same_object(name):
 )
 def test_each_version_of_spz_reads_as_an_outside_program_reads_it(name):
     subprocess.run([OUTSIDER, SAMPLES / name, "theirs.ply"], check=True, capture_output=True)
-    assert_alike(load_splats(SAMPLES / name), load_splats("theirs.ply"))
+    assert_alike(load_splats(SAMPLES / name, **outsiders_axes()), load_splats("theirs.ply"))
 
 
 @pytest.mark.skipif(not OUTSIDER, reason="needs PlayCanvas's splat-transform")
@@ -226,7 +237,7 @@ def test_each_version_of_spz_reads_as_an_outside_program_reads_it(name):
 @pytest.mark.parametrize("rest", [0, 15])
 def test_an_outside_program_reads_our_files(kind, rest):
     splats = likely_splats(rest=rest)
-    save_splats(splats, f"ours.{kind}")
+    save_splats(splats, f"ours.{kind}", **outsiders_axes())
     subprocess.run([OUTSIDER, f"ours.{kind}", "theirs.ply"], check=True, capture_output=True)
     loaded = load_splats("theirs.ply")
     assert loaded["shN"].shape[1] == (0 if kind == "splat" else rest)
