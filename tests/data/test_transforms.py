@@ -30,6 +30,11 @@ def only_an_angle(contents):
     contents["camera_angle_x"] = 2 * math.atan(shared["w"] / 2 / shared["fl_x"])
 
 
+def only_degrees(contents):
+    only_an_angle(contents)
+    contents["x_fov"] = math.degrees(contents.pop("camera_angle_x"))
+
+
 def each(key, change):
     return lambda contents: [
         frame.update({key: change(frame[key])}) for frame in contents["frames"]
@@ -40,6 +45,7 @@ FORMS = {
     "plain": lambda _: None,
     "per frame": per_frame,
     "only an angle": only_an_angle,
+    "only degrees": only_degrees,
     "numbers as text": lambda contents: contents.update(w="96.0", k1="0"),
     "backslashes": each("file_path", lambda path: ".\\" + path.replace("/", "\\")),
     "no extension": each("file_path", lambda path: f"./{path[:-4]}"),
@@ -71,11 +77,13 @@ def test_distortion(tmp_path, scene, extra, model, params):
     assert (lens.model, lens.params[4:]) == (model, params)
 
 
-@pytest.mark.parametrize("points", ["with the poses", "as COLMAP had them", "in colmap/"])
+@pytest.mark.parametrize(
+    "points", ["with the poses", "as COLMAP had them", "in colmap/", "unstated"]
+)
 def test_cameras_and_points_agree_under_an_applied_transform(tmp_path, scene, points):
-    extra = {"applied_transform": APPLIED.tolist()}
+    extra = {} if points == "unstated" else {"applied_transform": APPLIED.tolist()}
     original = scene.points @ APPLIED[:, :3]
-    if points == "in colmap/":
+    if points in ("in colmap/", "unstated"):
         write_capture(tmp_path / "colmap", dataclasses.replace(scene, points=original))
     else:
         extra["ply_file_path"] = "sparse_pc.ply"
@@ -137,6 +145,8 @@ def test_a_file_in_a_subfolder_finds_its_photos(tmp_path, scene):
         (lambda c: c.update(frames=[]), "no frames"),
         (lambda c: (c.pop("fl_x"), c.pop("fl_y")), "neither `fl_x` nor"),
         (lambda c: c.update(camera_model="EQUIRECTANGULAR"), "EQUIRECTANGULAR"),
+        (lambda c: c.update(orthographic=True), "orthographic"),
+        (lambda c: c.update(ftheta_p0=0.0), "ftheta"),
         (each("transform_matrix", lambda rows: rows[0]), "shape"),
         (each("transform_matrix", lambda rows: np.diag([1, 1, -1, 1]).tolist()), "rigid motion"),
     ],

@@ -25,6 +25,9 @@ _PERSPECTIVE = ("OPENCV", "FULL_OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "RADIAL", 
 _NESTED_MODELS = (("PINHOLE", 4), ("OPENCV", 8), ("FULL_OPENCV", 12))
 _MALFORMED = (ValueError, TypeError, AttributeError, ArithmeticError, IndexError, RecursionError)
 _NUMBERS = "w h fl_x fl_y cx cy camera_angle_x camera_angle_y k1 k2 k3 k4 k5 k6 p1 p2"
+_OTHER_LENSES = ("latlong", "equirectangular", "orthographic", "ftheta_p0")  # instant-ngp's keys
+# What nerfstudio applied before it began to write `applied_transform`.
+_UNSTATED_TRANSFORM = ((0, 1, 0, 0), (1, 0, 0, 0), (0, 0, -1, 0))
 
 
 def files_in(folder: Path) -> dict[str | None, Path]:
@@ -94,7 +97,8 @@ def _shot(frame: Any, shared: Any, split: str | None, listed: Mapping[str, str])
     settings = shared | frame
     model = str(settings.get("camera_model") or "OPENCV").upper()
     model = "OPENCV_FISHEYE" if settings.get("is_fisheye") else model
-    if model not in (*_PERSPECTIVE, "OPENCV_FISHEYE") or settings.get("latlong"):
+    model = next((key for key in _OTHER_LENSES if _is_set(settings.get(key))), model)
+    if model not in (*_PERSPECTIVE, "OPENCV_FISHEYE"):
         raise InputError(
             f"it has the camera model {model}, and only perspective and OPENCV_FISHEYE cameras "
             "can be used. Cut the photos into perspective views and reconstruct again."
@@ -106,8 +110,15 @@ def _shot(frame: Any, shared: Any, split: str | None, listed: Mapping[str, str])
     return Shot(name, name, viewmat, partial(_lens, model, given), mask, split)
 
 
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False  # a coefficient of zero counts
+
+
 def _intrinsics(source: Any) -> dict[str, float]:
     given = {key: float(source[key]) for key in _NUMBERS.split() if source.get(key) is not None}
+    for axis in "xy":
+        if (degrees := source.get(f"{axis}_fov")) is not None:
+            given.setdefault(f"camera_angle_{axis}", math.radians(float(degrees)))
     packed = source.get("distortion_params") or ()
     given |= dict(zip(("k1", "k2", "k3", "k4", "p1", "p2"), map(float, packed), strict=False))
     if not all(map(math.isfinite, given.values())):
@@ -172,7 +183,8 @@ def _clouds(folder: Path, contents: Any) -> tuple[Cloud, Cloud | None]:
                 cloud = Cloud(*read_points(path))
             return cloud, moved(cloud)
         warn(f"Going on without the points, because {folder / _name(file)} is missing.")
-    if transform is not None and (models := colmap.models_in(folder / "colmap" / "sparse")):
+    if models := colmap.models_in(folder / "colmap" / "sparse"):
+        transform = np.array(_UNSTATED_TRANSFORM, np.float64) if transform is None else transform
         cloud = colmap.read_cloud(colmap.largest(models)[0])[1]
         return moved(cloud) or cloud, cloud
     return Cloud.empty(), None
