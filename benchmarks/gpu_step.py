@@ -84,7 +84,7 @@ class Native:
 
 
 class Gsplat(Native):
-    """As gsplat's own trainer has it, with fused-ssim if that is installed."""
+    """gsplat's kernels with torch's fused Adam, and fused-ssim if that is installed."""
 
     fused_ssim = find_spec("fused_ssim") is not None
 

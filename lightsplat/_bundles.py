@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from lightsplat._files import atomic_write
+from lightsplat._versions import require_known_version, stamped
 from lightsplat.errors import InputError
 
-FORMAT, VERSION = "lightsplat bundle", 1
+FORMAT = "lightsplat bundle"
 _TAG = "__lightsplat__"
 
 
@@ -25,7 +26,7 @@ class NotStored(SimpleNamespace):
 
 def save_bundle(path: Path, contents: Mapping[str, Any]) -> None:
     with atomic_write(path) as file:
-        torch.save({"format": FORMAT, "version": VERSION, **_encode(contents)}, file)
+        torch.save(stamped({"format": FORMAT, **_encode(contents)}), file)
 
 
 def load_bundle(path: Path) -> dict[str, Any]:
@@ -39,11 +40,7 @@ def load_bundle(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is not a whole lightsplat bundle. Give a .pt file from a run's incidents/."
         )
-    if contents.get("version") != VERSION:
-        raise InputError(
-            f"{path} has format version {contents.get('version')!r}, and this release reads "
-            f"{VERSION}. Upgrade lightsplat."
-        )
+    require_known_version(contents, path)
     return _decode(contents)
 
 

@@ -12,6 +12,7 @@ from lightsplat import _run
 from lightsplat._log import log
 from lightsplat._scene_module import SceneModule
 from lightsplat._seeds import generator_for, global_seed
+from lightsplat._versions import require_known_version, stamped
 from lightsplat.callbacks import DensificationScheduler
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.data.scene import Frame
@@ -64,14 +65,14 @@ class GaussiansModule(SceneModule):
         """The per-Gaussian tensors to train, from points [N, 3] and their colours [N, 3]."""
         return initial.splats_from_points(points, colors, self.sh_degree)
 
-    def meet_scene(self, data: SceneDataModule) -> None:
+    def _meet_scene(self, data: SceneDataModule) -> None:
         scene = data.scene.fingerprint()
         if len(self.splats["means"]) and self._untrained_on in (None, scene):
             return
         frame = data.scene.normalised_frame()  # the data's own may be another module's
         densifier = _run.first_callback(self.trainer, DensificationScheduler)
         device = self.trainer.strategy.root_device
-        cap = densifier.cap(self.splats, device, self.trainer) if densifier else None
+        cap = densifier._count_limit(self.splats, device, self.trainer) if densifier else None
         if self.init in _STARTS:
             points, colors = initial.starting_points(
                 data.scene,
@@ -121,18 +122,20 @@ class GaussiansModule(SceneModule):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["lightsplat"] = {
+        state = {
             "seed": self.seed,
             "scene": None if self._data is None else self._data.scene.fingerprint(),
             "total_steps": _run.total_steps(self.trainer),
             "bad_rows": int(self._bad_rows),
             "frozen": [name for name, param in self.splats.items() if not param.requires_grad],
         }
+        checkpoint["lightsplat"] = stamped(state)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("lightsplat")
         if saved is None:
             raise InputError("This checkpoint is not a SplatModule's. Check its path.")
+        require_known_version(saved)
         if not self._seed_given:
             self.seed = self.hparams["seed"] = saved["seed"]
         self._bad_rows, self._resumed_length = saved["bad_rows"], saved["total_steps"]

@@ -5,6 +5,7 @@ The uses of Lightning's internals are here and in `distributed/`.
 
 import inspect
 import math
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +24,9 @@ DEFAULT_STEPS = 7000
 # Lightning validates and checkpoints once an epoch. One pass through a capture takes about a
 # second, which is too often for either.
 STEPS_PER_EPOCH = 1000
+
+# In seconds: the most that the callbacks between the guards and a `ModelCheckpoint` should take.
+_CLOCK_MARGIN = 2.0
 
 
 def limit_unlimited_run(trainer: Trainer) -> None:
@@ -107,6 +111,17 @@ def checkpoint_follows_step(trainer: Trainer) -> bool:
     """At the end of a batch: whether a `ModelCheckpoint` may save before the next."""
     every = [getattr(c, "_every_n_train_steps", 0) for c in trainer.checkpoint_callbacks]
     return any(trainer.global_step % n == 0 if n else trainer.is_last_batch for n in every)
+
+
+def timed_checkpoint_is_near(trainer: Trainer) -> bool | None:
+    """Whether a `train_time_interval` is about to end, by this rank's clock. None without one."""
+    savers: list[Any] = trainer.checkpoint_callbacks
+    left = [
+        interval.total_seconds() - (time.monotonic() - (saver._last_time_checked or 0))
+        for saver in savers
+        if (interval := getattr(saver, "_train_time_interval", None)) is not None
+    ]
+    return min(left) < _CLOCK_MARGIN if left else None
 
 
 def can_stop_early(trainer: Trainer) -> bool:

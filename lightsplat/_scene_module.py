@@ -25,7 +25,7 @@ class SceneModule(LightningModule):
         self.frame = Frame()
         self._data: SceneDataModule | None = None  # while a Trainer's entry point runs
 
-    def meet_scene(self, data: SceneDataModule) -> None:
+    def _meet_scene(self, data: SceneDataModule) -> None:
         """Called in set-up. A module that has not been fitted yet takes the data's frame here."""
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
@@ -49,7 +49,7 @@ class SceneModule(LightningModule):
         if data is not None:
             data.trainer = self.trainer
             data.setup(stage)
-            self.meet_scene(data)
+            self._meet_scene(data)
             data.frame = self.frame
 
     def teardown(self, stage: str) -> None:

@@ -245,8 +245,8 @@ class SplatModule(GaussiansModule):
         missing = [kind for kind in kinds if not any(isinstance(c, kind) for c in present)]
         return [kind() for kind in missing] if self.default_callbacks else []
 
-    def meet_scene(self, data: SceneDataModule) -> None:
-        super().meet_scene(data)
+    def _meet_scene(self, data: SceneDataModule) -> None:
+        super()._meet_scene(data)
         with torch.inference_mode(False):
             self.corrections.fit_to(len(data.scene.views))
 

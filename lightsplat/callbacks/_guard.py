@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightsplat._run import callbacks_of, steps_done
+from lightsplat._versions import require_known_version, stamped
 from lightsplat.distributed.spawning import ReturnsFromWorkers
 from lightsplat.errors import UnsupportedError, require_choice, require_number
 from lightsplat.guarding.policy import Memory, Policy
@@ -121,9 +122,10 @@ class Guard(ReturnsFromWorkers):
     def state_dict(self) -> dict[str, Any]:
         if self._supervisor is not None:
             self._supervisor.settle_counts()
-        return self._memory.state_dict()
+        return stamped(self._memory.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_known_version(state_dict)
         self._memory.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:

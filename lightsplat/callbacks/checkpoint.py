@@ -30,7 +30,7 @@ class LastCheckpoint(Callback):
         failures: How many saves have failed on this rank.
     """
 
-    saves_on_signal = True  # so the guards need not
+    _saves_on_signal = True  # so the guards need not
 
     def __init__(self, path: str | os.PathLike[str] | None = None, every_n_steps: int = 0) -> None:
         require_number("every_n_steps", every_n_steps, 0, whole=True)

@@ -13,6 +13,7 @@ from lightsplat import _native
 from lightsplat._log import warn
 from lightsplat._run import images_per_step, run_seed, steps_done, total_steps
 from lightsplat._seeds import generator_for
+from lightsplat._versions import require_known_version, stamped
 from lightsplat.callbacks._access import module_attribute
 from lightsplat.callbacks._guard import supervisor_of
 from lightsplat.densification import AdaptiveRule, MCMCRule, Rule, Situation
@@ -28,7 +29,7 @@ from lightsplat.gaussians import rows
 from lightsplat.gaussians.faults import scene_size
 from lightsplat.health.state import trained_by
 
-RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "mcmc": MCMCRule}
+_RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "mcmc": MCMCRule}
 
 
 class DensificationScheduler(ReturnsFromWorkers):
@@ -65,8 +66,8 @@ class DensificationScheduler(ReturnsFromWorkers):
         info_attr: str = "render_info",
     ) -> None:
         if not isinstance(rule, Rule):
-            require_choice("rule", rule, RULES)
-            rule = RULES[rule]()
+            require_choice("rule", rule, _RULES)
+            rule = _RULES[rule]()
         if max_gaussians is not None:
             require_number("max_gaussians", max_gaussians, 1, whole=True)
         if scene_scale is not None:
@@ -89,11 +90,13 @@ class DensificationScheduler(ReturnsFromWorkers):
         self._resize_hook: Any = None
 
     @property
-    def row_statistics(self) -> dict[str, Tensor]:
+    def _row_statistics(self) -> dict[str, Tensor]:
         """Per-Gaussian tensors that whoever else edits the rows must keep in step."""
         return self._gradients.rows
 
-    def cap(self, splats: rows.Table, device: torch.device, trainer: Trainer | None = None) -> int:
+    def _count_limit(
+        self, splats: rows.Table, device: torch.device, trainer: Trainer | None = None
+    ) -> int:
         """`max_gaussians`, or its default for these splats on the Trainer's devices."""
         if self.max_gaussians is not None:
             return self.max_gaussians
@@ -111,9 +114,9 @@ class DensificationScheduler(ReturnsFromWorkers):
             )
         _native.leave_forked_pool()
         self._remove_resize_hook()
-        self._resize_hook = self.before_results_return(pl_module)
+        self._resize_hook = self._before_results_return(pl_module)
 
-    def before_results_return(self, module: LightningModule) -> Any:
+    def _before_results_return(self, module: LightningModule) -> Any:
         """Lets the module load weights that hold another number of Gaussians."""
 
         def resize(module: LightningModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -131,7 +134,9 @@ class DensificationScheduler(ReturnsFromWorkers):
         self._timetable = replace(self._timetable, images_per_step=images_per_step(trainer))
         self._check_start(trainer, layout, splats)
         count, device = layout.count(splats), splats["means"].device
-        agreed = layout.ranks.collect((run_seed(trainer), self.cap(splats, device, trainer)))
+        agreed = layout.ranks.collect(
+            (run_seed(trainer), self._count_limit(splats, device, trainer))
+        )
         self._seed, self._cap = agreed[0][0], min(cap for _, cap in agreed)
 
         if step and self._initial_count and len(self._gradients.rows["sum"]) == count:
@@ -216,15 +221,17 @@ class DensificationScheduler(ReturnsFromWorkers):
 
     def state_dict(self) -> dict[str, Any]:
         self._settle_counts()
-        return {
+        state = {
             "step": self._step,
             "initial_count": self._initial_count,
             "measured_scale": self._measured_scale,
             "gradients": self._gradients.state_dict(),
             "counts": dict(self.counts),
         }
+        return stamped(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_known_version(state_dict)
         self._step = state_dict["step"]
         self._initial_count = state_dict["initial_count"]
         self._measured_scale = state_dict["measured_scale"]

@@ -1,6 +1,8 @@
 """How the ranks of a run agree. With one process, every call returns at once."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +13,13 @@ from torch import Tensor
 T = TypeVar("T")
 
 _host_groups: dict[Any, Any] = {}
+
+
+def _timeout_of(group: Any) -> timedelta | None:
+    """The strategy's `timeout`, which torch gives no public way to read. None is its default."""
+    with suppress(AttributeError, RuntimeError):
+        return group._get_backend(group._device_types[0]).options._timeout
+    return None
 
 
 class Ranks:
@@ -25,7 +34,7 @@ class Ranks:
             self.rank, world = dist.get_rank(), dist.group.WORLD
             if dist.get_backend() != "gloo" and world not in _host_groups:
                 _host_groups.clear()
-                _host_groups[world] = dist.new_group(backend="gloo")
+                _host_groups[world] = dist.new_group(backend="gloo", timeout=_timeout_of(world))
             self.host_group = _host_groups.get(world)
 
     def table(self, numbers: Sequence[float]) -> np.ndarray:

@@ -21,7 +21,7 @@ _KEY = "lightsplat_callbacks"
 class ReturnsFromWorkers(Callback):
     """A callback whose state the main process gets back from rank 0."""
 
-    def before_results_return(self, module: LightningModule) -> Any:
+    def _before_results_return(self, module: LightningModule) -> Any:
         """Called in the main process before the weights load. May return a hook to remove after."""
 
 
@@ -47,7 +47,7 @@ def _collect_with_states(launcher: Any, trainer: Trainer) -> dict[str, Any]:
 
 def _recover_with_states(launcher: Any, output: Any, trainer: Trainer) -> None:
     ours = _ours(trainer)
-    hooks = [callback.before_results_return(trainer.lightning_module) for callback in ours]
+    hooks = [callback._before_results_return(trainer.lightning_module) for callback in ours]
     _recover(launcher, output, trainer)
     for hook in filter(None, hooks):
         hook.remove()

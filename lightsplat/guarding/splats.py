@@ -44,7 +44,7 @@ class SplatWatch:
         self._layout = layout
         # Only lightsplat's own densifier is known to survive a change in the number of rows.
         self._densifier: Any = next(
-            (c for c in callbacks_of(trainer) if hasattr(c, "row_statistics")), None
+            (c for c in callbacks_of(trainer) if hasattr(c, "_row_statistics")), None
         )
         if memory.scene_size is None:
             usual = float(self.table["scales"].detach().nanmedian().exp().nan_to_num(0, 0))
@@ -84,7 +84,7 @@ class SplatWatch:
 
     @property
     def statistics(self) -> dict[str, Tensor]:
-        return {} if self._densifier is None else self._densifier.row_statistics
+        return {} if self._densifier is None else self._densifier._row_statistics
 
     def named(self) -> dict[str, Tensor]:
         return {f"{self._splats_attr}.{key}": tensor for key, tensor in self.table.items()}

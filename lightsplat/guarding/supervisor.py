@@ -187,7 +187,8 @@ class Supervisor:
             taken & {"skipped", "clamped", "zeroed", "rolled_back"}
         )
         self._file(verdict.incidents)
-        if _run.checkpoint_follows_step(run.trainer):
+        near = _run.timed_checkpoint_is_near(run.trainer)
+        if _run.checkpoint_follows_step(run.trainer) or (near is not None and run.ranks.any(near)):
             self.check_state()
         if _run.is_logging_step(run.trainer, run.step):
             self._reporter.log_counts()
@@ -210,7 +211,7 @@ class Supervisor:
 
     def _save_on_interrupt(self) -> None:
         trainer = self._run.trainer
-        saves = any(getattr(c, "saves_on_signal", False) for c in _run.callbacks_of(trainer))
+        saves = any(getattr(c, "_saves_on_signal", False) for c in _run.callbacks_of(trainer))
         if saves or not trainer.is_global_zero:
             return
         if self._in_batch:

@@ -42,7 +42,7 @@ def image_scores(
 
 @cache
 def load_lpips() -> Any:
-    """With VGG, as the 3DGS paper reports it."""
+    """With VGG, on images scaled to [-1, 1] as LPIPS defines it."""
     try:
         from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lightsplat import _native
+from lightsplat.errors import UnsupportedError
 from lightsplat.rendering.stages import Backend, Settings, Splats
 
 _LARGE_SHARD = 250_000
@@ -47,12 +48,17 @@ class Peer(NamedTuple):
     settings: Settings
 
 
-def share_cameras(viewmats: Tensor, Ks: Tensor, settings: Settings) -> list[Peer]:
-    """Every rank's cameras, in their own number and size."""
+def share_cameras(viewmats: Tensor, Ks: Tensor, settings: Settings, conics: bool) -> list[Peer]:
+    """Every rank's cameras, in their own number and size. `conics` is the footprints' form."""
     size, count = dist.get_world_size(), len(viewmats)
     trained = viewmats.requires_grad and torch.is_grad_enabled()
-    own = torch.tensor([[count, settings.width, settings.height, trained]] * size)
+    own = torch.tensor([[count, settings.width, settings.height, trained, conics]] * size)
     headers = all_to_all(own.to(viewmats.device), [1] * size, [1] * size).tolist()
+    if len({header[4] for header in headers}) > 1:
+        raise UnsupportedError(
+            "Some ranks render with gsplat and some do not, so they cannot exchange splats. "
+            "Install the same packages on every machine, or name one `backend`."
+        )
     counts = [header[0] for header in headers]
     cameras = torch.cat([viewmats.flatten(1), Ks.flatten(1)], 1).repeat(size, 1)
     if any(header[3] for header in headers):
@@ -64,7 +70,7 @@ def share_cameras(viewmats: Tensor, Ks: Tensor, settings: Settings) -> list[Peer
             part[:, 16:].detach().reshape(-1, 3, 3),
             replace(settings, width=width, height=height),
         )
-        for part, (_, width, height, _) in zip(cameras.split(counts), headers, strict=True)
+        for part, (_, width, height, *_) in zip(cameras.split(counts), headers, strict=True)
     ]
 
 

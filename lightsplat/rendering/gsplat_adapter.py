@@ -1,8 +1,13 @@
 """gsplat's CUDA kernels, shielded from the inputs that break them. Footprints are conics here."""
 
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from lightsplat.errors import UnsupportedError
@@ -22,11 +27,25 @@ _MAX_CANCELLATION = 1e5
 _MAX_SIGMA = 1e7
 
 
+def _sole_builder() -> AbstractContextManager[Any]:
+    """gsplat clears its build folder before it compiles, which would ruin another rank's build."""
+    if "gsplat.cuda._backend" in sys.modules:
+        return nullcontext()
+    from torch.utils.cpp_extension import get_default_build_root
+
+    folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    # Where nothing can be written, nothing can be built, and a prebuilt gsplat needs no lock.
+    return FileLock(folder / "gsplat.lock") if os.access(folder, os.W_OK) else nullcontext()
+
+
 def load_gsplat() -> Any:
     """Import gsplat and its kernels, which it compiles on first use."""
     try:
-        import gsplat
-        from gsplat.cuda._backend import _C as kernels
+        with _sole_builder():
+            import gsplat
+            from gsplat.cuda._backend import _C as kernels
     except (ImportError, OSError, RuntimeError) as error:
         raise UnsupportedError(
             f"gsplat's CUDA kernels did not load ({error}). Install gsplat 1.5.3 and a CUDA "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightsplat.errors import UnsupportedError
 from lightsplat.rendering import conventions as rules
+from lightsplat.rendering import gsplat_adapter
 from lightsplat.rendering.exchange import exchange_and_blend, share_cameras
 from lightsplat.rendering.stages import AbsgradSink, Backend, Camera, Gaussians, Settings, Splats
 
@@ -50,7 +51,8 @@ def render_across_ranks(call: Call, absgrad: bool) -> Rendered:
         raise UnsupportedError(
             "`distributed` takes no batch dimensions or per-camera colours. Leave them out."
         )
-    peers, rank = share_cameras(call.viewmats, call.Ks, call.settings), dist.get_rank()
+    conics = call.stages is gsplat_adapter
+    peers, rank = share_cameras(call.viewmats, call.Ks, call.settings, conics), dist.get_rank()
     viewmats, Ks, _ = zip(*peers, strict=True)
     settings = [peer.settings for peer in peers for _ in range(len(peer.viewmats))]
     views, info = _project(call._replace(viewmats=torch.cat(viewmats), Ks=torch.cat(Ks)), settings)

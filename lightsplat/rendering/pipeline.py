@@ -93,8 +93,8 @@ def rasterization(
 
     for name, size in (("width", width), ("height", height)):
         require_number(name, size, 1, rules.MAX_SIDE, whole=True)
-    for name, size in (("tile_size", tile_size), ("channel_chunk", channel_chunk)):
-        require_number(name, size, 1, whole=True)
+    require_number("tile_size", tile_size, 1, 32, whole=True)  # a CUDA block has 32^2 threads
+    require_number("channel_chunk", channel_chunk, 1, whole=True)
     far_plane = rules.MAX_MAGNITUDE if far_plane == math.inf else far_plane
     require_number("near_plane", near_plane, 0)
     require_number("far_plane", far_plane, near_plane)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightsplat._log import log
+from lightsplat._versions import require_known_version
 from lightsplat.data.backgrounds import BLACK, Color, scoring_color
 from lightsplat.data.scene import Frame
 from lightsplat.errors import InputError
@@ -97,6 +98,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is not a whole checkpoint of plain tensors and values. Give a run's last.ckpt."
         )
+    require_known_version(contents.get("lightsplat", {}), path)
     return contents
 
 

@@ -196,7 +196,7 @@ def test_a_nan_pixel_does_no_damage_and_names_its_image():
 
 def test_a_skipped_step_adds_nothing_to_the_densifiers_statistics():
     scheduler, sums = DensificationScheduler(), []
-    keep = At([11, 12, 13], lambda _: sums.append(scheduler.row_statistics["sum"].clone()))
+    keep = At([11, 12, 13], lambda _: sums.append(scheduler._row_statistics["sum"].clone()))
     plain(40, scheduler, EditBatch(12, lambda batch: batch["image"].mul_(1e4)), keep, *guards())
     assert [torch.equal(*pair) for pair in itertools.pairwise(sums)] == [False, True]
 
@@ -228,7 +228,7 @@ def test_rollback_goes_back_across_a_refinement():
     )
 
     def keep(module):
-        statistics = {name: rows.clone() for name, rows in scheduler.row_statistics.items()}
+        statistics = {name: rows.clone() for name, rows in scheduler._row_statistics.items()}
         states[module.global_step] = everything(module) | statistics
 
     ruin = At(40, lambda module: module.splats["sh0"].add_(5))
@@ -245,7 +245,7 @@ def test_a_collapsing_population_is_noticed():
         def on_train_batch_end(self, trainer, module, *_):
             if module.global_step == 30:
                 edit = rows.RowEdit(torch.arange(10), torch.arange(0))
-                rows.apply_edit(edit, module.splats, trainer.optimizers, self.row_statistics)
+                rows.apply_edit(edit, module.splats, trainer.optimizers, self._row_statistics)
 
     three = guards()
     assert count(plain(40, *three, Merciless(rule="mcmc"))) == 400

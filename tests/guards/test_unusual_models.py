@@ -1,6 +1,7 @@
 """Legitimate models that do unusual things: the guards neither break them nor miss their faults."""
 
 import math
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,14 @@ def test_lightnings_checkpoints_get_the_repaired_model(options):
     assert (
         torch.load("step=10.ckpt", weights_only=True)["state_dict"]["net.0.bias"].isfinite().all()
     )
+
+
+def test_a_checkpoint_that_goes_by_the_clock_gets_the_repaired_model():
+    fault = At(6, put(lambda m: m.net[0].bias.data, 0, math.nan), "on_after_backward")
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1, train_time_interval=timedelta(0))
+    train(Regressor(), batches(10), fault, saver, *guards(), enable_checkpointing=True)
+    saved = torch.load("step=7.ckpt", weights_only=True)
+    assert saved["state_dict"]["net.0.bias"].isfinite().all()
 
 
 def test_a_batch_is_blamed_for_what_it_wrote_into_a_frozen_parameter():
