@@ -29,7 +29,7 @@ def replay_bundle(
     Returns:
         `faulty`, `origin`, `losses` and `gradient_norm`; and `error`, if the step raised one.
     """
-    bundle = load_bundle(Path(path))
+    bundle = load_bundle(Path(path).expanduser())
     if "batch" not in bundle:
         raise InputError(f"{path} holds only a render. Run `lightsplat replay` on it.")
     if batch is None:

@@ -15,7 +15,8 @@ from lightsplat._run import callbacks_of, steps_done
 from lightsplat._versions import require_known_version, stamped
 from lightsplat.distributed.spawning import ReturnsFromWorkers
 from lightsplat.errors import UnsupportedError, require_choice, require_number
-from lightsplat.guarding.policy import Memory, Policy
+from lightsplat.guarding.memory import Memory
+from lightsplat.guarding.policy import Policy
 from lightsplat.guarding.supervisor import Supervisor
 from lightsplat.health.incidents import Incident
 
@@ -35,7 +36,7 @@ class Guard(ReturnsFromWorkers):
         if check_every_n_steps is not None:
             require_number("check_every_n_steps", check_every_n_steps, 1, whole=True)
         self._settings = own | {
-            "dirpath": None if dirpath is None else Path(dirpath),
+            "dirpath": None if dirpath is None else Path(dirpath).expanduser(),
             "splats_attr": splats_attr,
             "info_attr": info_attr,
             "snapshots": snapshots,

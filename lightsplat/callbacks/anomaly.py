@@ -4,8 +4,12 @@ import os
 
 from lightsplat.callbacks._guard import Guard
 from lightsplat.errors import require_choice, require_number
-from lightsplat.guarding.policy import DEFAULT_OUTLIER_FACTOR, Detection
-from lightsplat.guarding.reporter import DEFAULT_BUNDLES
+from lightsplat.guarding.policy import (
+    DEFAULT_BUNDLES,
+    DEFAULT_OUTLIER_FACTOR,
+    DEFAULT_PATIENCE,
+    Detection,
+)
 
 
 class AnomalyDetector(Guard):
@@ -34,7 +38,7 @@ class AnomalyDetector(Guard):
         self,
         action: str = "recover",
         *,
-        patience: int = 25,
+        patience: int = DEFAULT_PATIENCE,
         loss_spike_factor: float | None = 10.0,
         gradient_spike_factor: float | None = DEFAULT_OUTLIER_FACTOR,
         max_bundles: int = DEFAULT_BUNDLES,

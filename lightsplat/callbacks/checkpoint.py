@@ -34,7 +34,7 @@ class LastCheckpoint(Callback):
 
     def __init__(self, path: str | os.PathLike[str] | None = None, every_n_steps: int = 0) -> None:
         require_number("every_n_steps", every_n_steps, 0, whole=True)
-        self.path = None if path is None else Path(path)
+        self.path = None if path is None else Path(path).expanduser()
         self.every_n_steps = every_n_steps
         self.failures = 0
         self._signal = self._step = 0

@@ -36,7 +36,7 @@ class SplatExporter(Callback):
         splats_attr: str = "splats",
     ) -> None:
         require_number("every_n_steps", every_n_steps, 0, whole=True)
-        self.path = None if path is None else Path(path)
+        self.path = None if path is None else Path(path).expanduser()
         if self.path is not None:
             format_of(self.path)
         self.every_n_steps = every_n_steps

@@ -88,10 +88,7 @@ class LiveViewer(Callback):
         self.on_train_end()
 
     def _splats(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
-        table, shards = (
-            coloured_splats(module, self.splats_attr),
-            shards_of(trainer),
-        )
+        table, shards = coloured_splats(module, self.splats_attr), shards_of(trainer)
         if shards is None:
             return {name: table[name] for name in SHOWN}
         return {name: shards.gather_on_host(table[name], to=0) for name in SHOWN}

@@ -1,11 +1,13 @@
 """Arguments that several commands take."""
 
 import argparse
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightsplat._constants import DEFAULT_HOLDOUT_EVERY
 from lightsplat._log import warn
 from lightsplat.errors import InputError, require_number
 
@@ -26,7 +28,12 @@ def add_splats(parser: argparse.ArgumentParser) -> None:
 def add_capture_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--downscale", type=float, help="divides the photos' size (default: as in training)")
-    add("--holdout-every", type=int, metavar="N", help="(default: as the run had it, or 8)")
+    add(
+        "--holdout-every",
+        type=int,
+        metavar="N",
+        help=f"(default: as the run had it, or {DEFAULT_HOLDOUT_EVERY})",
+    )
     add("--masks", metavar="FOLDER", help="where the masks are, if not in masks/")
     add("--no-masks", dest="masks", action="store_const", const=False, help="ignore the masks")
 
@@ -51,7 +58,8 @@ def _config_of_run(splats: Path | None) -> dict[str, Any]:
     import yaml
 
     if splats is not None:
-        path = splats.expanduser()
+        # A bare `last.ckpt` has no parents, and `resolve` would follow a link out of the run.
+        path = Path(os.path.abspath(splats.expanduser()))  # noqa: PTH100
         run = {"splat.ply": path.parent, "last.ckpt": path.parent.parent}.get(path.name, path)
         with suppress(OSError, LookupError, TypeError, ValueError, yaml.YAMLError):
             config = yaml.safe_load((run / "config.yaml").read_text())
@@ -62,7 +70,12 @@ def _config_of_run(splats: Path | None) -> dict[str, Any]:
 def settle_capture_options(options: argparse.Namespace) -> None:
     """What is not given is as the run had it, so that no photo changes sides or size unasked."""
     run = _config_of_run(getattr(options, "splats", None))
-    defaults = {"downscale": None, "holdout_every": 8, "masks": True, "background": None}
+    defaults = {
+        "downscale": None,
+        "holdout_every": DEFAULT_HOLDOUT_EVERY,
+        "masks": True,
+        "background": None,
+    }
     for name, default in defaults.items():
         if getattr(options, name, None) is None:
             setattr(options, name, run.get(name, default))

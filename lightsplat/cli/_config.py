@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -79,16 +79,10 @@ def _check_layout(config: DictConfig) -> None:
                 f"`{key}` is {value!r}, but a saved config has no groups to choose from. Change "
                 "its options one by one, or start from the defaults."
             )
-    for key in set(known) - set(raw) - {"densify", "guards", "logger", "callbacks"}:
-        raise InputError(f"The config lacks `{key}`. Begin it with `defaults: [train, _self_]`.")
-
-
-def differences(first: Any, second: Any, prefix: str = "") -> Iterator[str]:
-    if isinstance(first, dict) and isinstance(second, dict):
-        for key in {**first, **second}:
-            yield from differences(first.get(key), second.get(key), f"{prefix}{key}.")
-    elif first != second:
-        yield prefix[:-1]
+    if missing := sorted(set(known) - set(raw) - {"densify", "guards", "logger", "callbacks"}):
+        raise InputError(
+            f"The config lacks `{missing[0]}`. Begin it with `defaults: [train, _self_]`."
+        )
 
 
 def _drop_defaults_that_do_not_apply(node: DictConfig, raw: Any) -> None:
@@ -150,46 +144,3 @@ def to_reproduce(config: DictConfig) -> DictConfig:
         if value not in (None, "points", "random") and Path(str(value)).expanduser().exists():
             OmegaConf.update(copy, key, str(Path(str(value)).expanduser().resolve()))
     return copy
-
-
-def help_text() -> str:
-    """Each option with its default and its comment in the YAML files."""
-    root = resources.files("lightsplat.configs")
-    with hydra.initialize_config_module("lightsplat.configs", version_base="1.3"):
-        lines = [*_described(root.joinpath("train.yaml").read_text(), "", hydra.compose("train"))]
-        seen: set[str] = set()
-        for group in GROUPS:
-            files = {
-                f.name[:-5]: f for f in root.joinpath(group).iterdir() if f.name.endswith(".yaml")
-            }
-            choices = sorted(name for name in files if name[0] != "_")
-            lines.append(f"\n{group}={'|'.join(choices)}")
-            for choice in choices:
-                config, text = (
-                    hydra.compose("train", [f"{group}={choice}"]),
-                    files[choice].read_text(),
-                )
-                if group == "preset":
-                    lines.append(f"  {choice}: {text.splitlines()[1][2:]}")
-                    continue
-                text = "".join(f.read_text() for name, f in files.items() if name[0] == "_") + text
-                new = [line for line in _described(text, f"{group}.", config) if line not in seen]
-                seen.update(new)
-                lines += [f"  with {choice}:"] * bool(new and len(choices) > 1) + new
-    return "\n".join(lines)
-
-
-def _described(text: str, prefix: str, config: DictConfig) -> Iterator[str]:
-    config, parent = settled(config), ""
-    for indent, key, comment in re.findall(r"(?m)^( *)(\w+):(?:.*? # (.*))?", text):
-        parent = parent if indent else f"{key}."
-        name = f"{prefix}{parent if indent else ''}{key}"
-        if comment and (value := OmegaConf.select(config, name, default=...)) is not ...:
-            shown = (
-                "null"
-                if value is None
-                else str(value).lower()
-                if isinstance(value, bool)
-                else value
-            )
-            yield f"    {f'{name}={shown}':<42} {comment}"

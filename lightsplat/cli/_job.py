@@ -15,7 +15,7 @@ from lightsplat._scene_module import refuse_unsupported
 from lightsplat.callbacks import LastCheckpoint, SplatExporter
 from lightsplat.cli import _config, _launch, _results, _resume, _sweep, _tracking
 from lightsplat.cli._progress import RunProgress
-from lightsplat.cli._run_callbacks import QuietWorkers, Results, Stopwatch, quieten
+from lightsplat.cli._run_callbacks import QuietWorkers, Results, RunMonitor, Stopwatch, quieten
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.errors import AnomalyError, InputError
 from lightsplat.module import SplatModule
@@ -42,7 +42,7 @@ def run(config: DictConfig) -> dict[str, Any]:
         *([_config.build("densify", config.densify)] if densifies else []),
         *_config.build_each("callbacks", config.get("callbacks")),
         Stopwatch(),
-        _tracking.RunMonitor(),
+        RunMonitor(),
         SplatExporter(out_dir / "splat.ply"),
         LastCheckpoint(last, config.checkpoint_every_n_steps),
         Results(out_dir, lpips=config.lpips),
@@ -110,8 +110,8 @@ def _trainer(config: DictConfig, out_dir: Path, callbacks: list[Callback]) -> Tr
     known = [
         name for name in defaults_of("lightning.Trainer") if name not in ("callbacks", "logger")
     ]
-    for name in set(given) - set(known):
-        raise _config.unknown_key(f"trainer.{name}", known)
+    if unknown := [name for name in given if name not in known]:
+        raise _config.unknown_key(f"trainer.{unknown[0]}", known)
     options = _launch.with_strategy(given)
     if options.get("enable_progress_bar", True):
         callbacks = [*callbacks, RunProgress()]

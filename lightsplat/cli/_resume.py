@@ -1,11 +1,11 @@
 """Whether a checkpoint is one that this run can go on from."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from lightsplat.cli._config import differences
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.errors import InputError
 from lightsplat.module import SplatModule
@@ -27,7 +27,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 def check_same_job(out_dir: Path, config: DictConfig) -> None:
     """A sweep's jobs are known by number, so another sweep's would be taken for them."""
     earlier: Any = OmegaConf.to_container(OmegaConf.load(out_dir / "config.yaml"))
-    changed = set(differences(earlier, OmegaConf.to_container(config)))
+    changed = set(_differences(earlier, OmegaConf.to_container(config)))
     if config.trainer.max_steps > earlier["trainer"]["max_steps"]:
         changed.discard("trainer.max_steps")
     if changed := {key for key in changed if not key.startswith(_FREE_TO_CHANGE)}:
@@ -35,6 +35,14 @@ def check_same_job(out_dir: Path, config: DictConfig) -> None:
             f"{out_dir} is a job with another {', '.join(sorted(changed))}. Give the same sweep "
             "again, or another `out_dir`."
         )
+
+
+def _differences(first: Any, second: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in {**first, **second}:
+            yield from _differences(first.get(key), second.get(key), f"{prefix}{key}.")
+    elif first != second:
+        yield prefix[:-1]
 
 
 def check_same_run(saved: dict[str, Any], module: SplatModule, data: SceneDataModule) -> None:

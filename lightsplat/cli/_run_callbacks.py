@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+import psutil
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightsplat._log import log
-from lightsplat._run import first_callback
+from lightsplat._run import first_callback, images_per_step, is_logging_step
 from lightsplat.callbacks import DensificationScheduler, LastCheckpoint, SplatExporter
 from lightsplat.callbacks._guard import Guard
 from lightsplat.cli import _results, _tracking, show_warnings_plainly
@@ -41,6 +43,40 @@ class Stopwatch(Callback):
         self.seconds = state_dict["seconds"]
 
 
+class RunMonitor(Callback):
+    """Logs speed, memory and the number of incidents at each logging step."""
+
+    def __init__(self) -> None:
+        self._last = (0, 0.0)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last = (trainer.global_step, time.perf_counter())
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        step, (before, then) = trainer.global_step, self._last
+        due = is_logging_step(trainer, step - 1) or step == trainer.max_steps
+        if step == before or not due or trainer.logger is None or not trainer.is_global_zero:
+            return
+        self._last = (step, now := time.perf_counter())
+        speed = (step - before) / (now - then)
+        values = {
+            "run/steps_per_second": speed,
+            "run/images_per_second": speed * images_per_step(trainer),
+            "run/memory_mb": psutil.Process().memory_info().rss / 1e6,
+            "guards/incidents": _count_incidents(trainer),
+        }
+        if pl_module.device.type == "cuda":
+            values["run/gpu_memory_mb"] = torch.cuda.max_memory_allocated(pl_module.device) / 1e6
+        trainer.logger.log_metrics(values, step=step - 1)
+
+
+def _count_incidents(trainer: Trainer) -> int:
+    guard = first_callback(trainer, Guard)
+    if guard is None:
+        return 0
+    return sum(guard.counts[kind] for kind in {incident.kind for incident in guard.incidents})
+
+
 class Results(Callback):
     """Scores the scene and writes `metrics.json`, on rank 0. List it after the exporter."""
 
@@ -61,7 +97,7 @@ class Results(Callback):
             "steps": trainer.global_step,
             "train_seconds": first(Stopwatch).seconds,
             "densification": dict(getattr(first(DensificationScheduler), "counts", {})),
-            "incidents": _tracking.count_incidents(trainer),
+            "incidents": _count_incidents(trainer),
             "guards": dict(getattr(guard, "counts", {})),
             "export": first(SplatExporter).counts,
             "failed_checkpoints": first(LastCheckpoint).failures,

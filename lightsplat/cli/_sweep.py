@@ -1,11 +1,9 @@
-"""A sweep's folder, its jobs' records, and the table that ends it.
+"""A sweep's folder, and its jobs' records.
 
 Jobs may run in other processes or on other machines, so each leaves its row in a file.
 """
 
-import csv
 import hashlib
-import io
 import json
 import math
 import secrets
@@ -22,18 +20,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from lightsplat._files import atomic_write
+from lightsplat.cli import _table
 from lightsplat.cli._config import HIGHER_IS_BETTER
 from lightsplat.errors import InputError, LightsplatError
 
 _ROWS, _TABLE = ".rows", "results.csv"
-_SCORES = {
-    "psnr": ("PSNR", ".2f"),
-    "ssim": ("SSIM", ".3f"),
-    "lpips": ("LPIPS", ".3f"),
-    "num_gaussians": ("Gaussians", ","),
-    "train_seconds": ("Seconds", ".1f"),
-    "incidents": ("Incidents", ","),
-}
 
 
 def fresh_folder(name: str) -> Path:
@@ -87,7 +78,7 @@ def run_job(run: Callable[[DictConfig], dict[str, Any]], config: DictConfig) -> 
         metrics = run(config)
         if not metrics:  # a rank but the first
             return 0.0
-        row |= {key: metrics[key] for key in (*_SCORES, "scored_on") if key in metrics}
+        row |= {key: metrics[key] for key in (*_table.SCORES, "scored_on") if key in metrics}
     except (KeyboardInterrupt, SystemExit):
         _record(row | {"error": "interrupted"})
         raise
@@ -132,44 +123,8 @@ def conclude(sweep: Path) -> int:
     objective = rows[0]["objective"]
     sign = -1 if HIGHER_IS_BETTER.get(objective, True) else 1
     rows.sort(key=lambda row: ("error" in row, sign * _objective(row), row["job"]))
-    keys = dict.fromkeys(key for row in rows for key in row["overrides"])
-    swept = [key for key in keys if len({row["overrides"].get(key) for row in rows}) > 1]
-    scores = [key for key in _SCORES if key != "lpips" or any(key in row for row in rows)]
-
-    text, lines = io.StringIO(), [["Job", *swept, *(_SCORES[key][0] for key in scores), ""]]
-    writer = csv.writer(text)
-    titles = [f"given {key}" if key == "out_dir" else key for key in swept]
-    writer.writerow(
-        map(_as_text, ["rank", "job", *titles, *scores, "scored_on", "out_dir", "error"])
-    )
-    for rank, row in enumerate(rows, 1):
-        values = [_unquoted(row["overrides"].get(key, "")) for key in swept]
-        results = [row.get(key, "") for key in (*scores, "scored_on", "out_dir", "error")]
-        writer.writerow(map(_as_text, [rank, row["job"], *values, *results]))
-        shown = [format(row[key], _SCORES[key][1]) if key in row else "" for key in scores]
-        note = "on training views" * (row.get("scored_on") == "training")
-        lines.append([str(row["job"]), *values, *shown, "failed" if "error" in row else note])
     with atomic_write(sweep / _TABLE) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+        file.write(_table.as_csv(rows).encode(errors="replace"))
     clear_rows(sweep)
-
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print(f"\nRanked by {objective}, and saved as {sweep / _TABLE}:")
-    for line in lines:
-        print("  ".join(map(str.rjust, line, widths)).rstrip())
+    print(f"\nRanked by {objective}, and saved as {sweep / _TABLE}:\n{_table.aligned(rows)}")
     return sum("error" in row for row in rows)
-
-
-def _unquoted(value: str) -> str:
-    quoted = len(value) > 1 and value[0] == value[-1] == "'"
-    return value[1:-1].replace("\\'", "'") if quoted else value
-
-
-def _as_text(value: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        try:
-            float(value)
-        except ValueError:
-            return f"'{value}"
-    return value

@@ -1,14 +1,11 @@
 """A run's logger: what it is told, and that its failures end nothing."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from omegaconf import DictConfig, OmegaConf
 
@@ -71,7 +68,8 @@ def tracked(trainer: Trainer, config: DictConfig, out_dir: Path) -> Iterator[Non
         return
     failures = [0]
     try:
-        getattr(type(logger), "experiment", None) and logger.experiment  # type: ignore[attr-defined]
+        if hasattr(type(logger), "experiment"):  # reading it starts the logger
+            _ = logger.experiment  # type: ignore[attr-defined]
     except Exception as error:
         log.warning(f"The {type(logger).__name__} did not start, so a CSV is kept instead: {error}")
         logger = trainer.logger = CSVLogger(out_dir, name="logs")
@@ -110,37 +108,3 @@ def _close_wandb(run: Any, trainer: Trainer, out_dir: Path, upload: bool, finish
             run.log_artifact(artifact)
     finally:
         run.finish(exit_code=0 if finished else 1)  # or the next job would write into it
-
-
-class RunMonitor(Callback):
-    """Logs speed, memory and the number of incidents at each logging step."""
-
-    def __init__(self) -> None:
-        self._last = (0, 0.0)
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._last = (trainer.global_step, time.perf_counter())
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step, (before, then) = trainer.global_step, self._last
-        due = _run.is_logging_step(trainer, step - 1) or step == trainer.max_steps
-        if step == before or not due or trainer.logger is None or not trainer.is_global_zero:
-            return
-        self._last = (step, now := time.perf_counter())
-        speed = (step - before) / (now - then)
-        values = {
-            "run/steps_per_second": speed,
-            "run/images_per_second": speed * _run.images_per_step(trainer),
-            "run/memory_mb": psutil.Process().memory_info().rss / 1e6,
-            "guards/incidents": count_incidents(trainer),
-        }
-        if pl_module.device.type == "cuda":
-            values["run/gpu_memory_mb"] = torch.cuda.max_memory_allocated(pl_module.device) / 1e6
-        trainer.logger.log_metrics(values, step=step - 1)
-
-
-def count_incidents(trainer: Trainer) -> int:
-    guard = _run.first_callback(trainer, Guard)
-    if guard is None:
-        return 0
-    return sum(guard.counts[kind] for kind in {incident.kind for incident in guard.incidents})

@@ -32,8 +32,9 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
 
     usable = list(filter(usable_devices, BACKENDS))
-    for name in set(options.backend or ()) - set(usable):
-        raise UnsupportedError(f"The {name} backend needs a CUDA device. Choose from {usable}.")
+    for name in options.backend or ():
+        if name not in usable:
+            raise UnsupportedError(f"The {name} backend needs a CUDA device. Choose from {usable}.")
     if options.out is not None and options.out.exists():
         raise InputError(f"{options.out} exists already. Choose another `--out`.")
     bundle = load_bundle(options.bundle)
@@ -62,10 +63,8 @@ def main(arguments: Sequence[str]) -> None:
 
 def _compare(render: Render, backends: Sequence[str], *, forced: bool) -> dict[str, set[str]]:
     """Print what each backend makes of the render. Returns the faults of those that have any."""
-    count, width, height = (
-        count_gaussians(render),
-        *map(render["arguments"].get, ("width", "height")),
-    )
+    count = count_gaussians(render)
+    width, height = render["arguments"]["width"], render["arguments"]["height"]
     print(f"Gaussians: {count:,}, at {width}x{height}")
     if any(not gradient.isfinite().all() for gradient in render["gradients"].values()):
         print("  The gradient was non-finite before it reached the renderer, so look at the loss.")

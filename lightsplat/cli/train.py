@@ -13,10 +13,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from lightsplat.cli import _config, _sweep, plain_messages
+from lightsplat.cli import _config, _help, _sweep, plain_messages
 from lightsplat.errors import InputError
 
 _PATH_KEYS = ("data.path", "out_dir", "resume", "model.init")
+_PLACE_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.job.chdir")
 _FLAGS_WITH_VALUES = (
     *("-c", "--cfg", "-p", "--package", "-i", "--info"),
     *("-cp", "--config-path", "-cn", "--config-name", "-cd", "--config-dir"),
@@ -45,17 +46,13 @@ _HYDRA_SETTINGS = {
 
 def main(arguments: Sequence[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        print(f"{_USAGE}\n{_config.help_text()}")
+        print(f"{_USAGE}\n{_help.help_text()}")
         return
     flags, overrides = _parted(arguments)
     given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
-    for key in set(given) & {
-        "hydra.run.dir",
-        "hydra.sweep.dir",
-        "hydra.sweep.subdir",
-        "hydra.job.chdir",
-    }:
-        raise InputError(f"`{key}` has no say in where results go. Use `out_dir`.")
+    for key in _PLACE_KEYS:
+        if key in given:
+            raise InputError(f"`{key}` has no say in where results go. Use `out_dir`.")
     folder = _sweep.folder_for(given)
     if {"-m", "--multirun"} & set(flags):
         _sweep.clear_rows(folder)  # those of a sweep that was killed

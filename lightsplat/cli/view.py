@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lightsplat.cli import _arguments
 from lightsplat.errors import require_number
+from lightsplat.viewing.axes import UP_AXES
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -16,8 +17,7 @@ def main(arguments: Sequence[str]) -> None:
     add("capture", type=Path, nargs="?", help="for its cameras (default: that of the file's run)")
     add("--host", default="127.0.0.1", help="the address to listen on; there is no password")
     add("--port", type=int, default=8080, help="(default: 8080, or the next free one)")
-    axes = [f"{sign}{axis}" for axis in "xyz" for sign in "+-"]
-    add("--up", choices=axes, help="as in --up=-z (default: the cameras' up, or else -y)")
+    add("--up", choices=list(UP_AXES), help="as in --up=-z (default: the cameras' up, or else -y)")
     parser.set_defaults(downscale=None, holdout_every=0, masks=False)
     options = parser.parse_args(arguments)
     require_number("--port", options.port, 1, 65_535, whole=True)

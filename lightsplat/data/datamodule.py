@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import LightningDataModule
 
+from lightsplat._constants import DEFAULT_HOLDOUT_EVERY
 from lightsplat._log import log
 from lightsplat._memory import total_memory
 from lightsplat.data.builtin import builtin_scene
@@ -35,7 +36,7 @@ class SceneDataModule(LightningDataModule):
         self,
         path: str | os.PathLike[str] | None = None,
         downscale: float | None = None,
-        holdout_every: int = 8,
+        holdout_every: int = DEFAULT_HOLDOUT_EVERY,
         batch_size: int = 1,
         *,
         masks: bool | str | os.PathLike[str] = True,

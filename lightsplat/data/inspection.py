@@ -40,11 +40,6 @@ def unusable_split(found: Survey, holdout_every: int) -> Iterator[str]:
         yield str(error)
 
 
-def _in_camera(shot: Shot, points: np.ndarray) -> np.ndarray:
-    assert shot.viewmat is not None
-    return points @ shot.viewmat[:3, :3].T + shot.viewmat[:3, 3]
-
-
 def reprojection_error(shot: Shot, lens: Lens, cloud: Cloud) -> float | None:
     """The median, in pixels of the model's camera. None if the model records no sightings."""
     if shot.sightings is None:
@@ -53,14 +48,14 @@ def reprojection_error(shot: Shot, lens: Lens, cloud: Cloud) -> float | None:
     finite = np.isfinite(points).all(-1) & np.isfinite(shot.sightings.pixels).all(-1)
     if not finite.any():
         return None
-    pixels = lens.camera().img_from_cam(_in_camera(shot, points[finite]))
+    pixels = lens.camera().img_from_cam(shot.in_camera(points[finite]))
     errors = np.linalg.norm(pixels - shot.sightings.pixels[finite], axis=-1)
     return float(np.median(np.where(np.isnan(errors), np.inf, errors)))  # NaN is behind the camera
 
 
 def _sees_any(shot: Shot, photo: Photo, points: np.ndarray) -> bool:
     K, size = photo.lens.pinhole(photo.scaled)
-    rays = _in_camera(shot, points) @ K.T
+    rays = shot.in_camera(points) @ K.T
     return bool(((rays[:, :2] > 0) & (rays[:, :2] < rays[:, 2:] * size)).all(-1).any())
 
 

@@ -79,9 +79,8 @@ class Lens:
 
         def warp(planes: Tensor, mode: str) -> Tensor:  # [H, W, C] to the same
             planes = planes.permute(2, 0, 1)[None].float()
-            return grid_sample(planes, grid, mode, "border", align_corners=False)[0].permute(
-                1, 2, 0
-            )
+            warped = grid_sample(planes, grid, mode, "border", align_corners=False)
+            return warped[0].permute(1, 2, 0)
 
         def warp_bytes(planes: Tensor) -> Tensor:
             return warp(planes, "bicubic").round_().clamp_(0, 255).to(torch.uint8).contiguous()
@@ -120,14 +119,10 @@ def _undistorted(lens: Lens) -> Any:
 def _sources(lens: Lens, size: Size) -> tuple[Tensor, Tensor | None]:
     """Where each pinhole pixel lies in the photo [1, H, W, 2], and whether inside it [H, W]."""
     K, (width, height) = lens.pinhole(size)
-    camera, grid = (
-        lens.camera(),
-        torch.empty(1, height, width, 2, dtype=torch.float32, device="cpu"),
-    )
-    x, y = (
-        (np.arange(width) + 0.5 - K[0, 2]) / K[0, 0],
-        (np.arange(height) + 0.5 - K[1, 2]) / K[1, 1],
-    )
+    camera = lens.camera()
+    grid = torch.empty(1, height, width, 2, dtype=torch.float32, device="cpu")
+    x = (np.arange(width) + 0.5 - K[0, 2]) / K[0, 0]
+    y = (np.arange(height) + 0.5 - K[1, 2]) / K[1, 1]
     for top in range(0, height, _BAND):
         rays = np.stack(np.broadcast_arrays(x, y[top : top + _BAND, None], 1), -1)
         sources = camera.img_from_cam(rays.reshape(-1, 3)).reshape(-1, width, 2)

@@ -153,10 +153,9 @@ def mismatch(photos: Sequence[tuple[Shot, Photo]], cloud: Cloud) -> float:
     """How far the points' colours are from the pixels that they fall on, from 0 to 1."""
     (points, colors), errors = cloud.sample(5000), []
     for shot, photo in photos[:: math.ceil(len(photos) / _WITNESSES)]:
-        assert shot.viewmat is not None
         small = replace(photo, scaled=scaled_size(photo.scaled, max(1, max(photo.scaled) / 256)))
         (K, size), image = small.lens.pinhole(small.scaled), small.load().image.numpy()
-        rays = (points @ shot.viewmat[:3, :3].T + shot.viewmat[:3, 3]) @ K.T
+        rays = shot.in_camera(points) @ K.T
         pixels = rays[:, :2] / rays[:, 2:].clip(1e-30)
         seen = (rays[:, 2] > 0) & ((pixels >= 0) & (pixels < size)).all(-1)
         x, y = pixels[seen].astype(int).T

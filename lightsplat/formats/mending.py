@@ -6,14 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightsplat._constants import MAX_MAGNITUDE, MIN_QUAT_NORM
 from lightsplat._log import warn
 from lightsplat.errors import InputError
 from lightsplat.formats.packing import REST_COUNTS
 
 _ROW_SHAPES = {"means": (3,), "quats": (4,), "scales": (3,), "opacities": (), "sh0": (1, 3)}
-
-# The renderer's own bounds, beyond which it culls a row: a file shows what was scored.
-_MAX_MAGNITUDE, _MIN_QUAT_NORM = 1e18, 1e-12
 _LARGEST_LOGIT, _SMALLEST_LOG_SCALE = 20.0, -80.0
 
 
@@ -62,9 +60,9 @@ def _mend(
     table["opacities"] = torch.where(logits.isinf(), logits.sign() * _LARGEST_LOGIT, logits)
     table["scales"] = log_scales.masked_fill(log_scales.isneginf(), _SMALLEST_LOG_SCALE)
 
-    keep = table["quats"].norm(dim=-1) >= _MIN_QUAT_NORM
+    keep = table["quats"].norm(dim=-1) >= MIN_QUAT_NORM
     for tensor in (*table.values(), table["scales"].exp()):
-        keep &= (tensor.abs() <= _MAX_MAGNITUDE).unsqueeze(-1).flatten(1).all(-1)
+        keep &= (tensor.abs() <= MAX_MAGNITUDE).unsqueeze(-1).flatten(1).all(-1)
     written = int(keep.sum())
     if not written:
         raise InputError(f"None of the {count:,} Gaussians can be drawn, so {if_none}.")

@@ -6,7 +6,6 @@ from lightsplat.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 
-SH_CONSTANT = 0.28209479177387814
 REST_COUNTS = (0, 3, 8, 15, 24)  # by SH degree
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lightsplat import _run
 from lightsplat.distributed.layout import Layout
-from lightsplat.guarding.policy import Memory, Policy
+from lightsplat.guarding.memory import Memory
+from lightsplat.guarding.policy import Policy
 from lightsplat.guarding.splats import SplatWatch
 from lightsplat.health.state import TrainingState
 

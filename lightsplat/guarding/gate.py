@@ -14,9 +14,11 @@ from lightsplat.health.state import trained_by
 
 
 class Gate:
-    """Args:
-    judge: Called once the gradients are complete. It may shut the gate.
-    after_update: Called when an optimiser has stepped.
+    """While it is shut, an optimiser's step finds no gradients.
+
+    Args:
+        judge: Called once the gradients are complete. It may shut the gate.
+        after_update: Called when an optimiser has stepped.
     """
 
     def __init__(

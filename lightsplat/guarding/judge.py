@@ -24,7 +24,7 @@ from lightsplat.guarding.symptoms import (
 )
 from lightsplat.health import scan
 from lightsplat.health.incidents import Incident
-from lightsplat.health.state import BufferBackup
+from lightsplat.health.snapshots import BufferBackup
 
 
 class Judge:
@@ -196,9 +196,8 @@ class Judge:
         if policy.clamping is not None and bad is not None:
             self.held_rows |= gradients.drop_rows(bad)
             assert run.splats is not None
-            copies = run.copies(run.splats.table["means"])
-            count = run.ranks.table([int(bad.sum())]).sum() / copies
-            actions["dropped_rows"] = f"dropped the update of {count:,.0f} of the Gaussians"
+            count = run.splats.total(bad.sum())
+            actions["dropped_rows"] = f"dropped the update of {count:,} of the Gaussians"
         elif policy.action == "recover" and not (policy.clamping and finite and limit < math.inf):
             actions["skipped"] = "skipped the step"
         elif policy.clamping is not None:

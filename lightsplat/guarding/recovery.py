@@ -13,7 +13,7 @@ from lightsplat.gaussians.rows import RowEdit, drawn_or_trained
 from lightsplat.guarding.context import Context
 from lightsplat.health import scan
 from lightsplat.health.faults import Fault, Inspector
-from lightsplat.health.state import Snapshot
+from lightsplat.health.snapshots import Snapshot
 from lightsplat.rendering.conventions import in_range
 
 # Removing more of the Gaussians than this is worse than going back to the snapshot.
@@ -133,12 +133,8 @@ class Recovery:
         if watch is None:
             return []
         means = watch.table["means"]
-
-        def total(count: Tensor | int) -> int:
-            return round(run.ranks.table([int(count)]).sum() / run.copies(means))
-
         bad = run.union(means, watch.bad_rows())
-        if not (count := total(bad.sum())):
+        if not (count := watch.total(bad.sum())):
             return []
         if not run.ranks.any(self._saved.step is None or not self._same_edition()):
             watch.restore_rows(bad, run.state, self._saved)
@@ -146,7 +142,7 @@ class Recovery:
 
         usable = [in_range(t.float()) for t in drawn_or_trained(watch.table).values()]
         lost = run.union(means, ~torch.stack(usable).all(0))
-        lost_count, everyone = total(lost.sum()), total(watch.count)
+        lost_count, everyone = watch.total(lost.sum()), watch.total(watch.count)
         if lost_count == everyone or (lost_count > _MAX_REMOVED * everyone and self.can_go_back()):
             return None
         watch.tame_rows(bad & ~lost)

@@ -17,8 +17,6 @@ from lightsplat.guarding.rehearsal import rehearse
 from lightsplat.health.incidents import Incident
 from lightsplat.rendering import recording
 
-DEFAULT_BUNDLES = 3
-
 
 class Reporter:
     def __init__(self, run: Context) -> None:
@@ -49,10 +47,7 @@ class Reporter:
     def bundle(self, incident: Incident, turn: Turn, *, alone: bool = False) -> None:
         """Save what it takes to replay the step, for the first few sorts of incident."""
         run, sort = self._run, (incident.kind, incident.origin.name)
-        limit = (
-            DEFAULT_BUNDLES if run.policy.detection is None else run.policy.detection.max_bundles
-        )
-        if sort in self._bundled or len(self._bundled) >= limit:
+        if sort in self._bundled or len(self._bundled) >= run.policy.max_bundles:
             return
         self._bundled.add(sort)
         renders: dict[int, recording.Render] = {}

@@ -14,10 +14,12 @@ from lightsplat._run import callbacks_of
 from lightsplat.distributed.layout import Layout, is_fsdp
 from lightsplat.errors import InputError
 from lightsplat.gaussians import faults, rows
-from lightsplat.guarding.policy import Memory, Policy
+from lightsplat.guarding.memory import Memory
+from lightsplat.guarding.policy import Policy
 from lightsplat.health.faults import Fault
 from lightsplat.health.scan import unless_waiting
-from lightsplat.health.state import Snapshot, TrainingState
+from lightsplat.health.snapshots import Snapshot
+from lightsplat.health.state import TrainingState
 
 _NAMED_ROWS = 5
 
@@ -77,6 +79,11 @@ class SplatWatch:
     @property
     def count(self) -> int:
         return len(self.table["means"])
+
+    def total(self, count: Tensor | int) -> int:
+        """Of the rows that each rank has counted, with a replicated row counted once."""
+        everywhere = self._layout.ranks.table([int(count)]).sum()
+        return round(everywhere / self._layout.copies(self.table["means"]))
 
     @property
     def resizable(self) -> bool:

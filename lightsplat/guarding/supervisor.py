@@ -21,7 +21,8 @@ from lightsplat.guarding.diagnosis import Diagnoser
 from lightsplat.guarding.escalation import Escalation, Verdict
 from lightsplat.guarding.gate import Gate
 from lightsplat.guarding.judge import Judge
-from lightsplat.guarding.policy import Memory, Policy
+from lightsplat.guarding.memory import Memory
+from lightsplat.guarding.policy import Policy
 from lightsplat.guarding.reading import Evidence, Turn
 from lightsplat.guarding.recovery import Recovery
 from lightsplat.guarding.reporter import Reporter

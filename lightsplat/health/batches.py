@@ -39,12 +39,11 @@ def fields(batch: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
 
 def own_containers(batch: Any) -> Any:
     """The same tensors in new containers, so that a step's `pop` or assignment leaves these be."""
-    if isinstance(batch, list) or type(batch) is tuple:
+    if type(batch) in (list, tuple):
         plain = not batch or isinstance(batch[0], str | int | float)
-        items = batch if plain else map(own_containers, batch)
-        return (
-            tuple(items) if type(batch) is tuple else list(items) if type(batch) is list else batch
-        )
+        return type(batch)(batch if plain else map(own_containers, batch))
+    if isinstance(batch, list):  # a subclass, whose constructor is not known
+        return batch
     if type(batch) is dict:
         return {key: own_containers(value) for key, value in batch.items()}
     if isinstance(batch, MutableMapping) or (attributes(batch) and not isinstance(batch, tuple)):

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from lightsplat.health import scan
-from lightsplat.health.state import Snapshot, TrainingState, module_names
+from lightsplat.health.snapshots import Snapshot
+from lightsplat.health.state import TrainingState, module_names
 
 
 @dataclass(frozen=True)

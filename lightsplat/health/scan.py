@@ -10,9 +10,14 @@ from lightsplat import _native
 from lightsplat._native import cuda
 
 
+def own_part(tensor: Tensor) -> Tensor:
+    """This process's part of a `DTensor`, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This process's stored values as a plain, real, dense view. Writing to it changes `tensor`."""
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    tensor = own_part(tensor).detach()
     if tensor.layout != torch.strided:
         tensor = tensor._values() if tensor.is_sparse else tensor.values()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

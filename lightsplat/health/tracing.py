@@ -6,6 +6,7 @@ input that it came from, and the origin to blame is the one that reaches the los
 """
 
 import math
+import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -29,10 +30,10 @@ ANOTHER_RANK = Origin("unknown", "another rank")
 
 _PACKAGE = Path(__file__).parents[1]
 _MACHINERY = tuple(
-    str(folder / "x")[:-1]
+    f"{folder}{os.sep}"
     for folder in (Path(torch.__file__).parent, _PACKAGE / "health", _PACKAGE / "guarding")
 )
-_LIBRARIES = (str(_PACKAGE / "x")[:-1], *map(sysconfig.get_path, ("stdlib", "purelib")))
+_LIBRARIES = (f"{_PACKAGE}{os.sep}", *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
 class _Taint(NamedTuple):
@@ -184,18 +185,13 @@ class Tracer(TorchDispatchMode):
 
     def _inherited(self, bad_inputs: list[Tensor]) -> _Taint | None:
         """The taint most to blame. An infinity may be meant, and a batch's NaN may be masked."""
-        known = [
-            (
-                taint.meant,
-                not scan.local(tensor).isnan().any(),
-                taint.origin.kind == "batch",
-                index,
-                taint,
-            )
-            for index, tensor in enumerate(bad_inputs)
-            if (taint := self._taints.get(storage_key(tensor))) is not None
-        ]
-        return min(known)[-1] if known else None
+        ranked = []
+        for tensor in bad_inputs:
+            if (taint := self._taints.get(storage_key(tensor))) is not None:
+                only_infinite = not scan.local(tensor).isnan().any()
+                excuses = (taint.meant, only_infinite, taint.origin.kind == "batch")
+                ranked.append((excuses, taint))
+        return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     def _place(self) -> Origin:
         file, line = users_line(self._frames())

@@ -2,10 +2,9 @@
 
 import contextlib
 import io
-import math
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,16 +12,12 @@ from torch import Tensor
 
 from lightsplat.data.scene import Frame, View
 from lightsplat.errors import InputError, UnsupportedError
-from lightsplat.gaussians.faults import scene_size
 from lightsplat.gaussians.initial import base_colors
 from lightsplat.rendering.geometry import rotation_matrices
+from lightsplat.viewing import viewpoints
+from lightsplat.viewing.axes import UP_AXES
 
 SHOWN = ("means", "quats", "scales", "opacities", "sh0")
-UP_AXES = {
-    f"{sign}{name}": np.eye(3)[index] * (1 if sign == "+" else -1)
-    for index, name in enumerate("xyz")
-    for sign in "+-"
-}
 _MAX_GAUSSIANS, _MAX_CAMERAS = 3_000_000, 300
 _DISTANCE = 10.0  # to the subject, in viser's units, which suits its 16-bit covariances
 
@@ -52,46 +47,13 @@ def _free_port(host: str, first: int) -> int:
     )
 
 
-class Viewpoint(NamedTuple):
-    position: np.ndarray
-    target: np.ndarray
-    up: np.ndarray
-    fov: float = math.radians(50)  # vertical
-
-
-def _from_cameras(poses: np.ndarray, views: Sequence[View], means: np.ndarray) -> Viewpoint:
-    """A step behind the camera that best faces the Gaussians, with the cameras' mean as up."""
-    up, centre = -poses[:, :3, 1].mean(0), np.median(means, 0)
-    if np.linalg.norm(up) < 0.3:  # as when all look down from the air, at any heading
-        up = -poses[:, :3, 2].mean(0)
-    up = up / np.linalg.norm(up) if up.any() else UP_AXES["-y"]
-    offsets = centre - poses[:, :3, 3]
-    facing = (offsets * poses[:, :3, 2]).sum(-1) / np.linalg.norm(offsets, axis=-1).clip(1e-30)
-    best = int(np.argmax(facing - 0.3 * poses[:, :3, 1] @ up))
-    position, forward = poses[best, :3, 3], poses[best, :3, 2]
-    depths = (means - position) @ forward
-    depth = np.median(depths[depths > 0]) if (depths > 0).any() else 1.0
-    # From a little above, or that camera would hide the subject. It also keeps an aerial view from
-    # being straight along up, where an orbit has no direction.
-    eye = position - 0.15 * depth * (forward + poses[best, :3, 1])
-    return Viewpoint(eye, position + depth * forward, up, _fov(views[best]))
-
-
-def _from_splats(means: np.ndarray, up: np.ndarray) -> Viewpoint:
-    centre, side = np.median(means, 0), UP_AXES["-y" if up[2] else "-z"]
-    distance = 1.2 * scene_size(torch.from_numpy(means))
-    return Viewpoint(centre + distance * (side + 0.4 * up), centre, up)
-
-
-def _fov(view: View) -> float:
-    return 2 * math.atan(view.size[1] / 2 / float(view.K[1, 1]))
-
-
 class Browser:
-    """Args:
-    splats: In `frame`. They decide where it opens.
-    views: The capture's cameras, if they are known.
-    up: A key of `UP_AXES`. None takes the cameras' up, or else -y, as in most splat files.
+    """A server that shows one scene.
+
+    Args:
+        splats: In `frame`. They decide where it opens.
+        views: The capture's cameras, if they are known.
+        up: A key of `UP_AXES`. None takes the cameras' up, or else -y, as in most splat files.
     """
 
     def __init__(
@@ -112,9 +74,9 @@ class Browser:
             [frame.viewmat_to_training(view.viewmat).inverse().numpy() for view in views]
         )
         start = (
-            _from_cameras(poses, views, means)
+            viewpoints.from_cameras(poses, views, means)
             if views
-            else _from_splats(means, UP_AXES[up or "-y"])
+            else viewpoints.from_splats(means, UP_AXES[up or "-y"])
         )
         start = start if up is None else start._replace(up=UP_AXES[up])
         self._origin = start.target
@@ -153,7 +115,7 @@ class Browser:
         for index, (pose, view) in enumerate(zip(poses, views, strict=True)):
             self._server.scene.add_camera_frustum(
                 f"/cameras/{index}",
-                fov=_fov(view),
+                fov=viewpoints.vertical_fov(view),
                 aspect=view.size[0] / view.size[1],
                 scale=0.012 * _DISTANCE,
                 color=(255, 170, 40),
@@ -178,9 +140,8 @@ class Browser:
         axes = rotation_matrices(table["quats"]) * (table["scales"].exp() * self._zoom)[:, None]
         covariances = axes @ axes.mT
         fit = covariances.flatten(1).abs().amax(-1) < 6e4  # in 16 bits; also false for NaN
-        fit &= (table["means"].sum(-1) + table["sh0"].sum((1, 2))).isfinite() & (
-            opacities > 1 / 255
-        )
+        fit &= (table["means"].sum(-1) + table["sh0"].sum((1, 2))).isfinite()
+        fit &= opacities > 1 / 255
         rows = fit.nonzero()[:, 0]
         if len(rows) > _MAX_GAUSSIANS:
             rows = rows[opacities[rows].topk(_MAX_GAUSSIANS).indices]

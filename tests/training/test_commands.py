@@ -84,6 +84,13 @@ def test_eval_takes_the_runs_own_settings():
     )
 
 
+def test_a_checkpoint_finds_its_run_from_its_own_folder(monkeypatch, capsys):
+    run("train", "data.downscale=4", "data.holdout_every=0", "trainer.max_steps=3", "out_dir=run")
+    monkeypatch.chdir("run/checkpoints")
+    run("eval", "last.ckpt")
+    assert "40 views (training)" in capsys.readouterr().out
+
+
 def test_check_fails_where_training_would(trained):
     with pytest.raises(SystemExit, match="would stop"):
         run("check", trained[0], "--holdout-every", 1)

@@ -43,6 +43,10 @@ class Shot:
     split: str | None = None  # "train", "val" or "test", if the capture has its own
     sightings: Sightings | None = None
 
+    def in_camera(self, points: np.ndarray) -> np.ndarray:  # [P, 3]
+        assert self.viewmat is not None
+        return points @ self.viewmat[:3, :3].T + self.viewmat[:3, 3]
+
 
 @dataclass(frozen=True)
 class Capture:
