@@ -4,6 +4,15 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+__all__ = [
+    "AnomalyError",
+    "InputError",
+    "LightsplatError",
+    "LightsplatWarning",
+    "StorageError",
+    "UnsupportedError",
+]
+
 
 class LightsplatError(Exception):
     """A problem that the user can mend. The command line shows it without a traceback."""

@@ -23,11 +23,12 @@ from lightsplat.optim import FusedAdam, photometric_loss, schedules
 from lightsplat.optim.corrections import Corrections
 from lightsplat.optim.metrics import image_scores
 from lightsplat.optim.regularisers import floater_penalty, needle_penalty
-from lightsplat.rendering import BACKENDS, Raw, rasterization
+from lightsplat.rendering import Raw, rasterization
+from lightsplat.rendering.backends import BACKENDS
 
 _CONVERTED = (
     *("sh_degree", "ssim_weight", "lr", "init", "random_points", "background", "seed"),
-    *("floater_weight", "needle_weight"),
+    *("floater_weight", "needle_weight", "cooldown"),
 )
 
 
@@ -41,9 +42,10 @@ class SplatModule(GaussiansModule):
         ssim_weight: SSIM's share of the loss. The rest is L1.
         lr: Base learning rates by tensor name, in place of the defaults. "other" is for parameters
             outside the splats.
-        init: "points" starts from the capture's points if it has any, and "random" ignores them.
-            Or a splat file in the capture's coordinates.
-        random_points: How many Gaussians a random start has.
+        cooldown: The share of the run, at its end, over which all rates fall to a tenth.
+        init: "points" starts from the capture's points or, if it has none, from rough matches
+            between the photos. Or "random", or a splat file in the capture's coordinates.
+        random_points: How many Gaussians a start without the capture's points has.
         coarse_to_fine: Train the first part of the run at half size.
         absgrad: Give densification the magnitudes of the pixels' gradients, which cannot cancel.
         antialiased: Fade splats that are smaller than a pixel. Few viewers do the same.
@@ -75,6 +77,7 @@ class SplatModule(GaussiansModule):
         sh_degree: int = 3,
         ssim_weight: float = 0.2,
         lr: Mapping[str, float] | None = None,
+        cooldown: float = 0.4,
         init: str | os.PathLike[str] = "points",
         random_points: int = 20_000,
         coarse_to_fine: bool = True,
@@ -91,6 +94,7 @@ class SplatModule(GaussiansModule):
     ) -> None:
         super().__init__(sh_degree, init, random_points, seed)
         require_number("ssim_weight", ssim_weight, 0, 1)
+        require_number("cooldown", cooldown, 0, 1)
         self._background = scoring_color(background)
         require_choice("backend", backend, ("auto", *BACKENDS))
         flags = {"coarse_to_fine": coarse_to_fine, "absgrad": absgrad, "antialiased": antialiased}
@@ -105,7 +109,7 @@ class SplatModule(GaussiansModule):
             require_number(f"lr.{name}", rate, 0)
 
         # As plain Python values, which is all that a checkpoint may hold.
-        self.ssim_weight = float(ssim_weight)
+        self.ssim_weight, self.cooldown = float(ssim_weight), float(cooldown)
         self.lr = {str(name): float(rate) for name, rate in (lr or {}).items()}
         self.background = background if isinstance(background, str) else list(self._background)
         self.coarse_to_fine, self.antialiased = bool(coarse_to_fine), bool(antialiased)
@@ -269,7 +273,9 @@ class SplatModule(GaussiansModule):
             ],
             eps=1e-15,  # the gradient of one Gaussian among many is tiny
         )
-        schedule = schedules.RunSchedule(optimizer, lambda: _run.total_steps(self.trainer))
+        schedule = schedules.RunSchedule(
+            optimizer, lambda: _run.total_steps(self.trainer), self.cooldown
+        )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:

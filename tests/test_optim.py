@@ -166,3 +166,18 @@ def test_a_short_run_has_higher_rates_that_still_decay(total):
     assert schedules.sh_degree_at(total // 2, total, 3) == 3
     assert schedules.downscale_at(0, total, 500) == 2
     assert schedules.downscale_at(total // 2, total, 500) == 1
+
+
+def test_the_cooldown_takes_every_rate_to_a_tenth_at_the_end():
+    def rates(cooldown):
+        groups = [{"name": name, "params": [torch.zeros(1)]} for name in ("means", "features")]
+        optimizer = torch.optim.SGD(groups, lr=1.0)
+        schedule, seen = schedules.RunSchedule(optimizer, lambda: 10, cooldown), []
+        for _ in range(11):
+            seen.append([group["lr"] for group in optimizer.param_groups])
+            optimizer.step()
+            schedule.step()
+        return torch.tensor(seen)
+
+    shares = torch.tensor([1] * 7 + [0.775, 0.55, 0.325, 0.1])
+    torch.testing.assert_close(rates(0.4), shares[:, None] * rates(0))

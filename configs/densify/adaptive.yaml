@@ -5,6 +5,7 @@ defaults:
 rule:
   _target_: lightsplat.densification.AdaptiveRule
   threshold: ${default:} # mean screen gradient above which a Gaussian grows; null suits the image size
-  split_scale: ${default:} # in scene sizes; larger Gaussians are split, and smaller ones cloned
+  long_axis: ${default:} # halve along the longest axis; false clones or splits at random, as the paper does
+  split_scale: ${default:} # in scene sizes; without long_axis, smaller Gaussians are cloned
   min_opacity: ${default:} # fainter Gaussians are pruned
   max_scale: ${default:} # in scene sizes; larger Gaussians are pruned, once opacities have been reset

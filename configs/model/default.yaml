@@ -2,8 +2,9 @@ _target_: lightsplat.SplatModule
 sh_degree: ${default:} # the degree that colour grows to
 ssim_weight: ${default:} # SSIM's share of the loss
 lr: ${default:} # base rates by tensor name, such as {means:1e-4}
+cooldown: ${default:} # the share of the run, at its end, over which all rates fall to a tenth
 init: ${default:} # points, random, or a splat file in the capture's coordinates
-random_points: ${default:} # Gaussians in a random start
+random_points: ${default:} # Gaussians in a start without the capture's points
 coarse_to_fine: ${default:} # train the first part of the run at a smaller size
 absgrad: ${default:} # densify by the magnitudes of the pixels' gradients, which cannot cancel
 antialiased: ${default:} # fade splats that are smaller than a pixel

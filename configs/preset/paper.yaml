@@ -7,6 +7,7 @@ trainer:
   max_steps: 30000
 model:
   coarse_to_fine: false
+  cooldown: 0
   absgrad: false
   random_points: 100000
 densify:
@@ -16,3 +17,4 @@ densify:
   opacity_reset_interval: 3000
   rule:
     threshold: 0.0002
+    long_axis: false

@@ -41,8 +41,8 @@ class DensificationScheduler(ReturnsFromWorkers):
         start: When refinement starts. A float is a share of the run, and an int is a step.
         stop: When it stops, in the same way.
         interval: Steps between refinements. None scales it to the run.
-        opacity_reset_interval: Steps between opacity resets, for a rule that has them. None scales
-            it to the run, and 0 turns them off.
+        opacity_reset_interval: Steps between opacity resets, for a rule that has them. 0 is none,
+            and None scales it to the run.
         scene_scale: The scene's size in the units of `means`. None takes the module's
             `scene_scale`, or else measures the initial Gaussians.
         splats_attr: The module's attribute that holds the splats.
@@ -60,7 +60,7 @@ class DensificationScheduler(ReturnsFromWorkers):
         start: float = 0.02,
         stop: float = 0.6,
         interval: int | None = None,
-        opacity_reset_interval: int | None = None,
+        opacity_reset_interval: int | None = 0,
         scene_scale: float | None = None,
         splats_attr: str = "splats",
         info_attr: str = "render_info",

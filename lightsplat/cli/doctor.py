@@ -11,8 +11,8 @@ import torch
 from lightsplat import _native
 from lightsplat._native import cuda
 from lightsplat.errors import LightsplatError
-from lightsplat.rendering import BACKENDS, rasterization
-from lightsplat.rendering.backends import usable_devices
+from lightsplat.rendering import rasterization
+from lightsplat.rendering.backends import BACKENDS, usable_devices
 
 _PACKAGES = "lightsplat torch lightning gsplat torchmetrics hydra-core omegaconf pycolmap wandb"
 

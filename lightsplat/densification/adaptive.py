@@ -4,15 +4,18 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from lightsplat.densification.gradients import ScreenGradients
 from lightsplat.densification.pruning import find_casualties, living_logits
 from lightsplat.densification.rule import Refinement, Rule, Situation
-from lightsplat.errors import require_number
+from lightsplat.errors import require_choice, require_number
 from lightsplat.gaussians.rows import RowEdit, Table
 from lightsplat.rendering.geometry import rotation_matrices
 
 _SPLIT_SHRINK = 1.6
+# Halves along the longest axis that together look much like their parent (Deng et al. 2025).
+_OFFSET, _LONG_SHRINK, _SHORT_SHRINK, _OPACITY_SHARE = 0.45, 0.6, 0.85, 0.6
 
 
 def _default_threshold(gradients: ScreenGradients) -> float:
@@ -25,12 +28,14 @@ def _default_threshold(gradients: ScreenGradients) -> float:
 
 @dataclass(frozen=True)
 class AdaptiveRule(Rule):
-    """Where the loss pulls hardest, clone small Gaussians and split large ones. Prune the useless.
+    """Where the loss pulls hardest, make two Gaussians of one. Prune the useless.
 
     Args:
         threshold: The mean screen gradient above which a Gaussian grows. None gives 2e-4, or for
             renders with `absgrad` 8e-4, rising up to threefold for images under 800 pixels.
-        split_scale: In scene sizes. Larger Gaussians are split, and smaller ones cloned.
+        long_axis: Halve each Gaussian along its longest axis, which hardly changes the picture.
+            False is the paper's way: clone small ones, and split large ones at random.
+        split_scale: In scene sizes. Without `long_axis`, smaller Gaussians are cloned.
         min_opacity: Fainter Gaussians are pruned.
         max_scale: In scene sizes. Larger Gaussians are pruned, once opacities have been reset.
             Until then they are often all that covers a plain wall.
@@ -40,6 +45,7 @@ class AdaptiveRule(Rule):
     split_scale: float = 0.01
     min_opacity: float = 0.005
     max_scale: float = 0.1
+    long_axis: bool = True
 
     uses_gradients = True
     resets_opacity = True
@@ -50,6 +56,7 @@ class AdaptiveRule(Rule):
         require_number("split_scale", self.split_scale, 0)
         require_number("min_opacity", self.min_opacity, 0, 0.05)
         require_number("max_scale", self.max_scale, 0)
+        require_choice("long_axis", self.long_axis, (True, False))
 
     @torch.no_grad()
     def refine(self, splats: Table, gradients: ScreenGradients, situation: Situation) -> Refinement:
@@ -66,27 +73,42 @@ class AdaptiveRule(Rule):
         growing = growing[pull[growing].argsort(descending=True, stable=True)[:room]].sort().values
 
         large = splats["scales"][growing].amax(-1).exp() > self.split_scale * size
+        large |= self.long_axis
         cloned, halves = growing[~large], growing[large].repeat_interleave(2)
         revived = casualties.revived.index_fill(0, halves, False)
         kept = (alive & ~revived).index_fill(0, halves, False).nonzero()[:, 0]
         new = torch.cat([revived.nonzero()[:, 0], cloned, halves])
 
-        # Each half is centred on a sample from its parent.
-        means, log_scales = splats["means"][new], splats["scales"][new]
-        at = slice(len(new) - len(halves), None)
-        offsets = torch.empty_like(means[at]).normal_(generator=situation.generator)
-        offsets *= log_scales[at].exp()
-        means[at] += (rotation_matrices(splats["quats"][halves]) * offsets[:, None]).sum(-1)
-        log_scales[at] -= math.log(_SPLIT_SHRINK)
+        values = {name: splats[name][new] for name in ("means", "scales")}
+        values["opacities"] = living_logits(splats, casualties)[new]
+        parents = {name: rows[len(new) - len(halves) :] for name, rows in values.items()}
+        rotations = rotation_matrices(splats["quats"][halves])
+        if self.long_axis:
+            _halve_along_long_axis(parents, rotations)
+        else:
+            _halve_at_random(parents, rotations, situation.generator)
 
-        edit = RowEdit(
-            source=torch.cat([kept, new]),
-            fresh=len(kept) + torch.arange(len(new), device=new.device),
-            values={
-                "means": means,
-                "scales": log_scales,
-                "opacities": living_logits(splats, casualties)[new],
-            },
-        )
+        fresh = len(kept) + torch.arange(len(new), device=new.device)
+        edit = RowEdit(source=torch.cat([kept, new]), fresh=fresh, values=values)
         counts = {"cloned": len(cloned), "split": len(halves) // 2}
         return Refinement(edit, casualties.counts | counts)
+
+
+def _halve_along_long_axis(twins: dict[str, Tensor], rotations: Tensor) -> None:
+    """In place, on rows [2 * S, ...] that hold each parent twice running."""
+    log_scales = twins["scales"]
+    longest = torch.arange(3, device=log_scales.device) == log_scales.argmax(-1, keepdim=True)
+    offsets = _OFFSET * log_scales.exp().where(longest, 0)
+    offsets[1::2] *= -1
+    twins["means"] += (rotations * offsets[:, None]).sum(-1)
+    log_scales += torch.where(longest, math.log(_LONG_SHRINK), math.log(_SHORT_SHRINK))
+    twins["opacities"].copy_((_OPACITY_SHARE * twins["opacities"].sigmoid()).logit())
+
+
+def _halve_at_random(
+    twins: dict[str, Tensor], rotations: Tensor, generator: torch.Generator
+) -> None:
+    """In place: each half is centred on a sample from its parent."""
+    offsets = torch.empty_like(twins["means"]).normal_(generator=generator) * twins["scales"].exp()
+    twins["means"] += (rotations * offsets[:, None]).sum(-1)
+    twins["scales"] -= math.log(_SPLIT_SHRINK)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightsplat._constants import MIN_QUAT_NORM
 from lightsplat._log import warn
 from lightsplat.gaussians.rows import Table, drawn_or_trained
-from lightsplat.rendering.conventions import MIN_QUAT_NORM, in_range
+from lightsplat.rendering.conventions import in_range
 
 # One cause that takes more than this share of a scene is a fault, not housekeeping.
 _MAX_SHARE = 0.9

@@ -62,7 +62,7 @@ class Layout:
         if size == 1:
             return 1
         if self.shards is not None:
-            return 1 if any(tensor is own for own in self._strategy.table.values()) else size
+            return 1 if any(tensor is own for own in self._strategy._table.values()) else size
         if (mesh := getattr(tensor, "device_mesh", None)) is not None:
             cuts = zip(mesh.shape, tensor.placements, strict=True)  # type: ignore[attr-defined]
             return size // math.prod(n for n, placement in cuts if not placement.is_replicate())

@@ -41,7 +41,7 @@ class ShardedSplatStrategy(DDPStrategy):
         self._failed = False
 
     @property
-    def table(self) -> rows.Table:
+    def _table(self) -> rows.Table:
         try:
             return attrgetter(self.splats_attr)(self.lightning_module)
         except AttributeError:
@@ -70,7 +70,7 @@ class ShardedSplatStrategy(DDPStrategy):
 
     def _cut(self) -> None:
         self._ranks, self._failed = Ranks(self.world_size), False
-        totals = self._ranks.collect(rows.count_rows(self.table))
+        totals = self._ranks.collect(rows.count_rows(self._table))
         if len(set(totals)) > 1:
             raise InputError(
                 f"The ranks start with {totals} Gaussians. Give each the whole table: the strategy "
@@ -79,10 +79,10 @@ class ShardedSplatStrategy(DDPStrategy):
         saved, self._saved_counts = self._saved_counts, []
         fits = (len(saved), sum(saved)) == (self.world_size, totals[0])
         self.shards = Shards(self._ranks, saved) if fits else Shards.even(self._ranks, totals[0])
-        rows.replace_tensors(self.table, self.shards.own)
+        rows.replace_tensors(self._table, self.shards.own)
 
     def _replicated(self, tensors: Any) -> list[Tensor]:
-        sharded = set(self.table.values())
+        sharded = set(self._table.values())
         return [tensor for tensor in tensors if tensor not in sharded]
 
     # The step.
@@ -118,7 +118,7 @@ class ShardedSplatStrategy(DDPStrategy):
         if not dense and all(self.shards.counts):
             return
         # So that a tensor has optimiser state on every rank or on none.
-        params = [*dense, *self.table.values()]
+        params = [*dense, *self._table.values()]
         used = self._ranks.table([param.grad is not None for param in params]).sum(0)
         for param, anywhere in zip(params, used, strict=True):
             if anywhere and param.grad is None:
@@ -139,7 +139,7 @@ class ShardedSplatStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = super().lightning_module_state_dict()
-        for name in self.table if self.shards is not None else ():
+        for name in self._table if self.shards is not None else ():
             assert self.shards is not None
             key = f"{self.splats_attr}.{name}"
             if key in state:
@@ -149,7 +149,7 @@ class ShardedSplatStrategy(DDPStrategy):
     def _slices(self) -> tuple[set[Tensor], Shards] | None:
         if self._optimised is not None or self.shards is None:
             return self._optimised
-        return set(self.table.values()), self.shards
+        return set(self._table.values()), self.shards
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         state: dict[str, Any] = super().optimizer_state(optimizer)
@@ -166,7 +166,7 @@ class ShardedSplatStrategy(DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self.shards is not None
-        sharded, states = set(self.table.values()), []
+        sharded, states = set(self._table.values()), []
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             indices = [i for i, param in enumerate(trained_by(optimizer)) if param in sharded]
             states.append(_map_rows(state, indices, self.shards.total, self.shards.own))
@@ -188,8 +188,8 @@ class ShardedSplatStrategy(DDPStrategy):
         super().teardown()
         shards, self.shards = self.shards, None
         if shards is not None and not self._failed:
-            self._optimised = self._optimised or (set(self.table.values()), shards)
-            rows.replace_tensors(self.table, shards.gather_on_host)
+            self._optimised = self._optimised or (set(self._table.values()), shards)
+            rows.replace_tensors(self._table, shards.gather_on_host)
 
 
 def _map_rows(state: dict[str, Any], indices: list[int], count: int, change: Any) -> dict[str, Any]:

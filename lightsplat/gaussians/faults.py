@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightsplat._constants import MIN_QUAT_NORM
 from lightsplat.gaussians.rows import Table, drawn_or_trained
-from lightsplat.rendering.conventions import MIN_QUAT_NORM, in_range
+from lightsplat.rendering.conventions import in_range
 
 # Far beyond what healthy training reaches. Sigmoid is flat in float32 from 17 on.
 MAX_LOGIT = 50.0

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightsplat._constants import SH_CONSTANT
 from lightsplat._log import log, warn
 from lightsplat.data.scene import Frame, Scene, View
 from lightsplat.errors import InputError
 from lightsplat.formats import load_splats
 from lightsplat.formats.mending import drawable
-from lightsplat.rendering.geometry import SH_CONSTANT
+from lightsplat.gaussians.stereo import PlaneSweep
 
 _NEIGHBOURS = 3
 _OPACITY = 0.1
@@ -42,10 +43,20 @@ def usable_points(scene: Scene, frame: Frame) -> tuple[Tensor, Tensor]:
 
 
 def random_points(
-    views: list[View], frame: Frame, depth: float, count: int, generator: torch.Generator
+    views: list[View],
+    frame: Frame,
+    depth: float,
+    count: int,
+    generator: torch.Generator,
+    *,
+    matched: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Points [count, 3] around `depth` on the rays of random solid pixels, and their colours."""
+    """Points [count, 3] on the rays of random solid pixels, and their colours.
+
+    They lie around `depth`: at random or, if `matched`, where other photos agree with the pixel.
+    """
     points, colors, views = [], [], views[:: 1 + len(views) // _SOURCE_VIEWS]
+    sweep = PlaneSweep(views, frame) if matched and len(views) > 1 else None
     for index, view in enumerate(views):
         share = len(range(index, count, len(views)))
         (image, alpha, mask), (width, height) = view.photo.load(), view.size
@@ -58,7 +69,10 @@ def random_points(
                 spots = spots[torch.randint(len(spots), (share,), generator=generator)]
                 x, y = spots[:, 1] + x.frac(), spots[:, 0] + y.frac()
         pixels = torch.stack([x, y, torch.ones_like(x)], -1)
-        in_camera = pixels @ view.K.inverse().T * (depth * 2 ** (2 * z - 1))[:, None]
+        depths = depth * 2 ** (2 * z - 1)
+        if sweep is not None and share:
+            depths = sweep.depths(index, pixels[:, :2], depth, jitter=z)
+        in_camera = pixels @ view.K.inverse().T * depths[:, None]
         to_world = frame.viewmat_to_training(view.viewmat).inverse()
         points.append(in_camera @ to_world[:3, :3].T + to_world[:3, 3])
         colors.append(image[y.long(), x.long()])
@@ -75,7 +89,7 @@ def starting_points(
     max_count: int | None,
     generator: torch.Generator,
 ) -> tuple[Tensor, Tensor]:
-    """Points [N, 3] and colours [N, 3]: the capture's if it has enough, and otherwise random."""
+    """Points [N, 3] and colours [N, 3]: the capture's if it has enough, and otherwise guessed."""
     if not at_random:
         points, colors = usable_points(scene, frame)
         if len(points.unique(dim=0)) > _NEIGHBOURS:
@@ -86,11 +100,11 @@ def starting_points(
             )
             chosen = torch.randperm(len(points), generator=generator)[:max_count].sort().values
             return points[chosen], colors[chosen]
-        log.info("The capture has too few distinct points, so training starts from random ones.")
+        log.info("The capture has too few distinct points, so training starts from guessed ones.")
     count = random_count if max_count is None else min(random_count, max_count)
     depth = scene.viewing_distance() / frame.scale
     if train_views[0].photo.load().alpha is None:
-        return random_points(train_views, frame, depth, count, generator)
+        return random_points(train_views, frame, depth, count, generator, matched=not at_random)
     points, colors = random_points(train_views, frame, depth, _OVERSAMPLING * count, generator)
     inside = _within_silhouettes(points, train_views, frame).nonzero()[:, 0]
     pool = inside if len(inside) > count // 10 else torch.arange(len(points))

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 _FULL_RUN = 30_000
+_COLD = 0.1  # the share of a rate that is left after the cooldown
 
 
 class Rate(NamedTuple):
@@ -22,8 +23,8 @@ class Rate(NamedTuple):
 # A full run has the rates of the 3DGS paper.
 RATES = {
     "means": Rate(1.6e-4, decay=0.01, early=0.25, late=0.5),
-    "quats": Rate(1e-3, early=0.5),
-    "scales": Rate(5e-3, early=0.4),
+    "quats": Rate(1e-3, early=0.7, late=0.2),
+    "scales": Rate(5e-3, early=0.6, late=0.2),
     "opacities": Rate(5e-2),
     "sh0": Rate(2.5e-3, early=0.4),
     "shN": Rate(1.25e-4, early=0.5),
@@ -46,6 +47,12 @@ def rate_factor(name: str, step: int, total_steps: int, images_per_step: int = 1
     return boost * rate.decay**progress * images_per_step**0.5
 
 
+def cooldown_factor(step: int, total_steps: int, share: float) -> float:
+    """Falls evenly over the last `share` of the run, so that the last few views leave no mark."""
+    left = max(1 - step / total_steps, 0)
+    return _COLD + (1 - _COLD) * left / share if left < share else 1.0
+
+
 def sh_degree_at(step: int, total_steps: int, max_degree: int, images_per_step: int = 1) -> int:
     """One more degree after each tenth of the run, or each 1,000 images if that is sooner."""
     return min(step // max(1, min(total_steps // 10, 1000 // images_per_step)), max_degree)
@@ -57,7 +64,7 @@ def downscale_at(step: int, total_steps: int, shorter_side: int) -> int:
 
 
 class RunSchedule(LRScheduler):
-    """Applies `rate_factor` to each group, by its "name".
+    """Applies `rate_factor` to each group, by its "name", and `cooldown_factor` to all.
 
     `total_steps` is a function because a Trainer knows the length only once it has its data.
 
@@ -65,14 +72,17 @@ class RunSchedule(LRScheduler):
     the power B (Zhao et al. 2024). One step then does about what B steps of one image do.
     """
 
-    def __init__(self, optimizer: Optimizer, total_steps: Callable[[], int]) -> None:
-        self._total_steps, self._images_per_step = total_steps, 1
+    def __init__(
+        self, optimizer: Optimizer, total_steps: Callable[[], int], cooldown: float = 0.0
+    ) -> None:
+        self._total_steps, self._cooldown, self._images_per_step = total_steps, cooldown, 1
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
         total = self._total_steps()
         return [
             group["initial_lr"]
+            * cooldown_factor(self.last_epoch, total, self._cooldown)
             * rate_factor(group["name"], self.last_epoch, total, self._images_per_step)
             for group in self.optimizer.param_groups
         ]

@@ -1,7 +1,6 @@
 """`rasterization()` over three backends, each of two differentiable stages: project, then blend."""
 
 from lightsplat.rendering.activation import Raw, activate
-from lightsplat.rendering.backends import BACKENDS
 from lightsplat.rendering.pipeline import rasterization
 
-__all__ = ["BACKENDS", "Raw", "activate", "rasterization"]
+__all__ = ["Raw", "activate", "rasterization"]

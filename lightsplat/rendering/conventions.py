@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightsplat._constants import MAX_MAGNITUDE
 from lightsplat._memory import total_memory
 from lightsplat.errors import UnsupportedError
 
@@ -13,9 +14,7 @@ MIN_TRANSMITTANCE = 1e-4
 FRUSTUM_MARGIN = 0.15  # of the image's size; the Jacobian stops changing that far beyond an edge
 GSPLAT_TILE = 16
 
-# A row is bad, and so culled and counted, beyond any of these.
-MAX_MAGNITUDE = 1e18  # of an input, or of a size in pixels: its square still fits float32
-MIN_QUAT_NORM = 1e-12  # a quaternion's gradient grows as 1 / norm
+# A row is bad, and so culled and counted, beyond this or the limits in `_constants`.
 MAX_PIXEL_OFFSET = 1e9  # of the centre of a splat that reaches into the image
 
 MIN_SIGMA = 1e-6  # pixels; a thinner splat, possible only with eps2d = 0, covers nothing

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-SH_CONSTANT = 0.5 / math.sqrt(math.pi)  # the basis function of degree 0
+from lightsplat._constants import SH_CONSTANT
 
 
 def rotation_matrices(quats: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lightsplat.rendering.conventions import MIN_QUAT_NORM, in_range
+from lightsplat._constants import MIN_QUAT_NORM
+from lightsplat.rendering.conventions import in_range
 
 
 @dataclass(frozen=True)

@@ -78,12 +78,12 @@ def test_a_tensor_of_another_length_is_named():
         count_rows(table(3) | {"exposure": torch.zeros(5)})
 
 
-def test_adaptive_clones_the_small_splits_the_large_and_prunes_the_useless():
+def test_the_papers_rule_clones_the_small_splits_the_large_and_prunes_the_useless():
     splats = table(5)
     splats["scales"][1], splats["scales"][3, 2] = math.log(0.001), math.log(0.9)
     splats["opacities"][4] = -6
     before = {name: tensor.clone() for name, tensor in splats.items()}
-    counts = refine(AdaptiveRule(), splats, pull=[1e-5, 1, 1, 1, 1])
+    counts = refine(AdaptiveRule(long_axis=False), splats, pull=[1e-5, 1, 1, 1, 1])
     assert counts == {"cloned": 1, "split": 1, "oversized": 1, "faint": 1}
     assert splats["origin"].tolist() == [0, 1, 1, 2, 2]
     assert torch.equal(splats["means"][:3], before["means"][[0, 1, 1]])
@@ -99,12 +99,27 @@ def test_giants_are_not_pruned_before_an_opacity_reset():
     assert edit.source.tolist() == [0, 1, 2, 3, 4]
 
 
-def test_halves_are_spread_along_their_parents_long_axis():
+def test_the_papers_halves_are_samples_from_their_parent():
     splats = table(2000)
     splats["means"].zero_()
     splats["scales"][:] = torch.tensor([0.05, 0.001, 0.001]).log()  # x, which the quats turn to y
-    refine(AdaptiveRule(), splats)
+    refine(AdaptiveRule(long_axis=False), splats)
     assert splats["means"].std(0).tolist() == pytest.approx([0.001, 0.05, 0.001], rel=0.05)
+
+
+def test_halves_lie_either_side_along_their_parents_longest_axis():
+    splats = table(2, logit=30.0)
+    splats["means"].zero_()
+    splats["scales"][:] = torch.tensor([0.004, 0.001, 0.002]).log()  # the quats turn x to y
+    assert refine(AdaptiveRule(), splats, pull=[0, 1]) == {"split": 1}
+    expected = {
+        "means": [[0, 0, 0], [0, 0.0018, 0], [0, -0.0018, 0]],
+        "scales": [[0.004, 0.001, 0.002], *[[0.0024, 0.00085, 0.0017]] * 2],
+        "opacities": [1, 0.6, 0.6],
+    }
+    splats |= {"scales": splats["scales"].exp(), "opacities": splats["opacities"].sigmoid()}
+    for name, values in expected.items():
+        torch.testing.assert_close(splats[name], torch.tensor(values), atol=1e-8, rtol=1e-5)
 
 
 def test_a_tight_budget_goes_to_the_strongest_gradients():
