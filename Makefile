@@ -3,15 +3,22 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CORE := CMakeLists.txt $(shell find cmake csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CAPTURES ?= $(addprefix ../shared/scenes/,plush dunes fox)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test gpu-check lint format
+.PHONY: demo test bench gpu-check lint format
 
 demo: .venv/.installed ## Train the built-in scene
 	$(BIN)/lightsplat train trainer.max_steps=1500 out_dir=runs/demo overwrite=true
 
 test: lint ## Linters, the type checker and the tests
 	$(BIN)/pytest
+
+bench: .venv/.installed ## Stages and curves on CAPTURES. Optional: OPENSPLAT=binary MIPNERF360=folder
+	$(BIN)/python benchmarks/stages.py $(firstword $(CAPTURES))
+	$(if $(OPENSPLAT),$(BIN)/python benchmarks/step_vs_opensplat.py "$(OPENSPLAT)" $(firstword $(CAPTURES)))
+	$(BIN)/python benchmarks/curves.py $(CAPTURES) $(if $(OPENSPLAT),--opensplat "$(OPENSPLAT)")
+	$(if $(MIPNERF360),$(BIN)/python benchmarks/mipnerf360.py "$(MIPNERF360)")
 
 gpu-check: .venv/.installed ## On a GPU: the tests that need one, then the speed beside gsplat's
 	$(BIN)/python -c 'from lightsplat._native import cuda; import torch; cuda.core(); torch.cuda.init()'

@@ -20,6 +20,7 @@ from typing import Any
 import lightning as L
 import psutil
 import torch
+from crowds import crowd
 from memory import memory
 from quiet import FixedDegree, quiet_trainer
 
@@ -36,12 +37,7 @@ class Dense(FixedDegree):
     count = 0
 
     def initial_splats(self, points: torch.Tensor, colors: torch.Tensor) -> dict[str, torch.Tensor]:
-        few, generator = super().initial_splats(points, colors), torch.Generator().manual_seed(0)
-        rows = torch.randint(len(points), (self.count,), generator=generator).sort().values
-        splats = {name: tensor[rows] for name, tensor in few.items()}
-        splats["means"] += torch.randn(self.count, 3, generator=generator) * splats["scales"].exp()
-        splats["scales"] += torch.tensor(len(points) / self.count).log() / 2  # the same cover
-        return splats
+        return crowd(super().initial_splats(points, colors), self.count)
 
 
 class Meter(L.Callback):

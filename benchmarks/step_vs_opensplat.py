@@ -8,15 +8,14 @@ count stays fixed. They take turns, and the median over the rounds is reported.
 """
 
 import argparse
-import os
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+import opensplat
 import torch
 from quiet import FixedDegree, quiet_trainer
 
@@ -71,22 +70,9 @@ def time_opensplat(
             "--densify-from": 10**6,
             "--densify-until": 10**6,
         }
-        command = [binary, data.path, "--cpu", *(x for pair in options.items() for x in pair)]
-        # Its own threads and torch's compete unless torch's sleep when idle.
-        environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
-        with subprocess.Popen(
-            list(map(str, command)),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            env=environment,
-        ) as process:
-            assert process.stdout is not None
-            lines = [(time.perf_counter(), line) for line in process.stdout]
-    stamps = [at for at, line in lines if line.startswith("Step ")]
-    output = "".join(line for _, line in lines)
+        stamps, output = opensplat.run(binary, data.path, options)
     loaded = f"Loaded {len(source.splats['means'])} gaussians" in output
-    if process.returncode or not loaded or len(stamps) != steps + 1:
+    if not loaded or len(stamps) != steps + 1:
         raise SystemExit(f"OpenSplat did not run as expected:\n{output[-2000:]}")
     return mean_step(stamps)
 
@@ -109,7 +95,7 @@ def main() -> None:
         quiet_trainer(trained_for).fit(source, data)
         rounds = [
             (
-                time_opensplat(arguments.opensplat.resolve(), source, data, degree, steps),
+                time_opensplat(arguments.opensplat, source, data, degree, steps),
                 time_lightsplat(source, data, degree, steps),
             )
             for _ in range(arguments.rounds)
