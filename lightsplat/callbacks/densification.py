@@ -28,6 +28,7 @@ from lightsplat.errors import InputError, UnsupportedError, require_choice, requ
 from lightsplat.gaussians import rows
 from lightsplat.gaussians.faults import scene_size
 from lightsplat.health.state import trained_by
+from lightsplat.optim.schedules import shortness
 
 _RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "mcmc": MCMCRule}
 
@@ -304,6 +305,7 @@ class DensificationScheduler(ReturnsFromWorkers):
             self.counts["opacity_resets"] > 0,
             generator_for(self._seed, "densify", step, device),
             self._timetable.images_per_step,
+            shortness(total, self._timetable.images_per_step),
         )
 
         if comparing:

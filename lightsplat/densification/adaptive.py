@@ -18,12 +18,12 @@ _SPLIT_SHRINK = 1.6
 _OFFSET, _LONG_SHRINK, _SHORT_SHRINK, _OPACITY_SHARE = 0.45, 0.6, 0.85, 0.6
 
 
-def _default_threshold(gradients: ScreenGradients) -> float:
+def _default_threshold(gradients: ScreenGradients, shortness: float) -> float:
     if not gradients.absolute:
         return 2e-4
     # Magnitudes do not cancel, so in a small image even a one-pixel splat would pass the usual
-    # threshold, and divide for ever.
-    return 8e-4 * min(max(800 / gradients.image_size, 1), 3)
+    # threshold, and divide for ever. A short run has few refinements, so each must add more.
+    return 8e-4 * min(max(800 / gradients.image_size, 1), 3) * shortness**-0.15
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class AdaptiveRule(Rule):
 
     Args:
         threshold: The mean screen gradient above which a Gaussian grows. None gives 2e-4, or for
-            renders with `absgrad` 8e-4, rising up to threefold for images under 800 pixels.
+            renders with `absgrad` 8e-4: up to three times that for images under 800 pixels, and
+            down to 0.6 of it in short runs.
         long_axis: Halve each Gaussian along its longest axis, which hardly changes the picture.
             False is the paper's way: clone small ones, and split large ones at random.
         split_scale: In scene sizes. Without `long_axis`, smaller Gaussians are cloned.
@@ -66,7 +67,11 @@ class AdaptiveRule(Rule):
         )
         alive = ~casualties.dead
 
-        threshold = _default_threshold(gradients) if self.threshold is None else self.threshold
+        threshold = (
+            _default_threshold(gradients, situation.shortness)
+            if self.threshold is None
+            else self.threshold
+        )
         pull = gradients.mean()
         growing = (casualties.fertile & (pull > threshold)).nonzero()[:, 0]
         room = max(0, situation.budget - int(alive.sum()))

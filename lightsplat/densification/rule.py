@@ -19,6 +19,7 @@ class Situation:
     after_reset: bool  # whether opacities have been reset yet
     generator: torch.Generator  # on the splats' device
     images_per_step: int = 1
+    shortness: float = 1.0  # how many times shorter than 30,000 images the run is, from 1 to 30
 
 
 class Refinement(NamedTuple):

@@ -27,7 +27,7 @@ RATES = {
     "scales": Rate(5e-3, early=0.6, late=0.2),
     "opacities": Rate(5e-2),
     "sh0": Rate(2.5e-3, early=0.4),
-    "shN": Rate(1.25e-4, early=0.5),
+    "shN": Rate(1.25e-4, early=0.75, late=0.25),
     "exposure": Rate(7e-4, decay=0.1, early=0.5, late=0.5),
     "poses": Rate(2e-5, decay=0.05, early=0.5, late=0.5),
 }
@@ -38,12 +38,17 @@ def base_rate(name: str) -> float:
     return RATES.get(name, OTHER_RATE).base
 
 
+def shortness(total_steps: int, images_per_step: int = 1) -> float:
+    """How many times shorter than a full run this one is, from 1 to 30."""
+    return min(max(_FULL_RUN / (total_steps * images_per_step), 1), 30)
+
+
 def rate_factor(name: str, step: int, total_steps: int, images_per_step: int = 1) -> float:
     """What multiplies a group's base rate."""
     rate = RATES.get(name, OTHER_RATE)
     progress = min(step / total_steps, 1)
-    shortness = min(max(_FULL_RUN / (total_steps * images_per_step), 1), 30)
-    boost = shortness ** (rate.early + progress * (rate.late - rate.early))
+    power = rate.early + progress * (rate.late - rate.early)
+    boost = shortness(total_steps, images_per_step) ** power
     return boost * rate.decay**progress * images_per_step**0.5
 
 

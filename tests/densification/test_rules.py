@@ -122,6 +122,19 @@ def test_halves_lie_either_side_along_their_parents_longest_axis():
         torch.testing.assert_close(splats[name], torch.tensor(values), atol=1e-8, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("size", "shortness", "threshold"),
+    [(1600, 1, 8e-4), (400, 1, 16e-4), (100, 1, 24e-4), (1600, 30, 4.8e-4)],
+)
+def test_the_default_threshold_suits_the_image_and_the_run(size, shortness, threshold):
+    gradients = ScreenGradients()
+    gradients.reset(2, "cpu")
+    gradients.absolute, gradients.image_size = True, size
+    gradients.rows["sum"] += threshold * torch.tensor([0.99, 1.01])
+    edit, _ = AdaptiveRule().refine(table(2), gradients, replace(situation(), shortness=shortness))
+    assert edit.source.tolist() == [0, 1, 1]
+
+
 def test_a_tight_budget_goes_to_the_strongest_gradients():
     splats = table(5)
     refine(AdaptiveRule(), splats, pull=[1, 5, 2, 4, 3], budget=7)
