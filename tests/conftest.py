@@ -13,6 +13,11 @@ from support.scenes import CAPTURES, Renderer
 from lightsplat import _native
 from lightsplat._native import cuda
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers have a core each. Tests of threads ask for more themselves.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

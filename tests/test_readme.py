@@ -52,7 +52,7 @@ def test_make_demo_trains_and_make_test_runs_these_tests():
         options = ("--no-print-directory", "--dry-run", "--old-file=.venv/.installed")
         return run("make", "-C", ROOT, *options, target).splitlines()
 
-    assert recipe("test")[-1] == ".venv/bin/pytest"
+    assert recipe("test")[-1].startswith(".venv/bin/pytest ")
     (demo,) = recipe("demo")
     main([*shlex.split(demo)[1:], "trainer.max_steps=6"])
     assert Path("runs/demo/splat.ply").is_file()
