@@ -113,6 +113,22 @@ def checkpoint_follows_step(trainer: Trainer) -> bool:
     return any(trainer.global_step % n == 0 if n else trainer.is_last_batch for n in every)
 
 
+def epoch_totals(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    """What `self.log(on_epoch=True)` has summed. Lightning replaces these, never edits them."""
+    return {
+        key: {name: getattr(metric, name) for name in metric._defaults}
+        for key, metric in trainer.fit_loop.epoch_loop._results.items()
+        if metric.is_tensor and metric.meta.on_epoch
+    }
+
+
+def restore_epoch_totals(trainer: Trainer, totals: dict[str, dict[str, Any]]) -> None:
+    for key in epoch_totals(trainer):
+        metric = trainer.fit_loop.epoch_loop._results[key]
+        for name, value in totals.get(key, metric._defaults).items():
+            setattr(metric, name, value.to(getattr(metric, name).device, copy=True))
+
+
 def timed_checkpoint_is_near(trainer: Trainer) -> bool | None:
     """Whether a `train_time_interval` is about to end, by this rank's clock. None without one."""
     savers: list[Any] = trainer.checkpoint_callbacks

@@ -193,12 +193,13 @@ class Judge:
             return
 
         trend, finite = run.memory.gradients[which], math.isfinite(reading.norm)
+        clampable = finite and limit < math.inf and not (symptom and symptom.lasting)
         if policy.clamping is not None and bad is not None:
             self.held_rows |= gradients.drop_rows(bad)
             assert run.splats is not None
             count = run.splats.total(bad.sum())
             actions["dropped_rows"] = f"dropped the update of {count:,} of the Gaussians"
-        elif policy.action == "recover" and not (policy.clamping and finite and limit < math.inf):
+        elif policy.action == "recover" and not (policy.clamping and clampable):
             actions["skipped"] = "skipped the step"
         elif policy.clamping is not None:
             if not finite:

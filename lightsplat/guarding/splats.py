@@ -20,6 +20,7 @@ from lightsplat.health.faults import Fault
 from lightsplat.health.scan import unless_waiting
 from lightsplat.health.snapshots import Snapshot
 from lightsplat.health.state import TrainingState
+from lightsplat.rendering.conventions import as_info
 
 _NAMED_ROWS = 5
 
@@ -115,9 +116,10 @@ class SplatWatch:
     @property
     def _info(self) -> Mapping[str, Any]:
         try:
-            return attrgetter(self._info_attr)(self._trainer.lightning_module) or {}
+            info = attrgetter(self._info_attr)(self._trainer.lightning_module)
         except AttributeError:
             return {}
+        return as_info(info, self._info_attr)
 
     def new_sight(self) -> Sight | None:
         """Of the module's last render, unless that was given before."""

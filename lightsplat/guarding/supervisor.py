@@ -54,6 +54,7 @@ class Supervisor:
         self._backward_passes = 0
         self._in_batch = False
         self._scaler_state: tuple[Tensor, Tensor] | None = None
+        self._epoch_totals: dict[str, dict[str, Any]] = {}  # before the present window
         self._cleanup = ExitStack()
         self.gradients_were_discarded = False  # in the latest batch
 
@@ -96,6 +97,7 @@ class Supervisor:
             size = run.trainer.accumulate_grad_batches if automatic else _MANUAL_WINDOW
             self._window = deque(maxlen=size)
             self._judge.buffers.take()
+            self._epoch_totals = _run.epoch_totals(run.trainer)
         batch = batches.own_containers(batch) if _run.takes_batches(run.module) else None
         randomness = Randomness(run.module.device, self._generators)
         self._window.append(Turn(batch, index, randomness, batches.empty_field(batch)))
@@ -174,6 +176,8 @@ class Supervisor:
         self._judge.held_rows.clear()
         if verdict.skipped:
             self._judge.buffers.restore(sound_attributes=False)
+            # One NaN in an epoch's mean would trip EarlyStopping, though the model is sound.
+            _run.restore_epoch_totals(run.trainer, self._epoch_totals)
         if self._scaler_state is not None:  # the overflow was not its scale's fault
             run.scaler._scale.copy_(self._scaler_state[0])
             run.scaler._growth_tracker.copy_(self._scaler_state[1])

@@ -22,6 +22,7 @@ class Symptom(NamedTuple):
     what: str
     rank: int | None = None
     limit: float = math.inf  # what the loss or the gradients' norm should have stayed under
+    lasting: bool = False  # clamping has not ended it, and would only hide a ruined model
 
 
 def first_rank(flags: list[bool]) -> int | None:
@@ -69,17 +70,23 @@ class Examiner:
                 return None
             return Symptom("nonfinite_gradient", "a gradient is not finite", limit=limit)
         guarded = policy.detection is not None or policy.clamping is not None
-        spike = self._is_outlier(reading.norm > limit, which, "gradient")
-        if guarded and (spike or reading.norm > trend.CEILING):
+        absurd = reading.norm > trend.CEILING
+        if self._is_outlier(reading.norm > limit, which, "gradient", absurd) and guarded:
             peak = np.linalg.norm(trend.peaks)
             what = f"the gradients' norm jumped to {reading.norm:.3g}"
             what += f" from at most {peak:.3g}" if peak else ""
-            return Symptom("gradient_spike", what, limit=limit)
+            return Symptom(
+                "gradient_spike", what, limit=limit, lasting=self._lasts(which, "gradient")
+            )
         return None
 
-    def _is_outlier(self, spike: bool, which: int, quantity: str) -> bool:
+    def _lasts(self, which: int, quantity: str) -> bool:
+        return self._spikes[which, quantity] > _NEW_NORMAL
+
+    def _is_outlier(self, spike: bool, which: int, quantity: str, absurd: bool = False) -> bool:
+        """An absurd value never becomes the new normal."""
         self._spikes[which, quantity] = self._spikes[which, quantity] + 1 if spike else 0
-        if self._spikes[which, quantity] <= _NEW_NORMAL:
+        if absurd or not self._lasts(which, quantity):
             return spike
         self._run.memory.gradients[which].forget()
         self._run.memory.losses[which].forget()

@@ -173,7 +173,7 @@ class Tracer(TorchDispatchMode):
             if inherited is not None and not (inherited.meant and has_nan):
                 self._taints[key] = inherited
                 continue
-            origin = replace(place, name=name, detail=_gave(output))
+            origin = replace(place, name=place.name or name, detail=_gave(output))
             if any(isinstance(x, Tensor) and not x.numel() for x in read) and "norm" not in name:
                 origin = replace(origin, kind="empty", detail="was given an empty tensor")
             constant = any(isinstance(x, float) and not math.isfinite(x) for x in read)
@@ -206,7 +206,7 @@ class Tracer(TorchDispatchMode):
             self._places.get(node._sequence_nr(), Origin("operation")), phase="backward"
         )
         in_hook = file is not None and not file.startswith(_LIBRARIES)
-        return replace(place, file=file, line=line) if in_hook else place
+        return replace(place, file=file, line=line) if in_hook else replace(place, name=node.name())
 
     def _frames(self) -> Iterator[tuple[FrameType, int]]:
         """Innermost first, as far as the step's start or the call of `backward`."""

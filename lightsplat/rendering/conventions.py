@@ -1,11 +1,14 @@
 """The numbers and rules that every backend follows. csrc/math/common.h mirrors the numbers."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from lightsplat._constants import MAX_MAGNITUDE
 from lightsplat._memory import total_memory
-from lightsplat.errors import UnsupportedError
+from lightsplat.errors import InputError, UnsupportedError
 
 # gsplat 1.5.3's conventions.
 MIN_ALPHA = 1 / 255
@@ -66,3 +69,13 @@ def count_intersections(
     first = ((centers - radii) / tile).floor().clamp(min=0).minimum(tiles)
     end = ((centers + radii) / tile).ceil().clamp(min=0).minimum(tiles)
     return int(torch.where(radii > 0, end - first, 0).long().prod(-1).sum())
+
+
+def as_info(value: object, attribute: str) -> Mapping[str, Any]:
+    """What a user's module keeps of its last render. Empty before the first."""
+    if not isinstance(value, Mapping | None):
+        raise InputError(
+            f"`{attribute}` is a {type(value).__name__}. Set it to the third result of "
+            "`rasterization`, its `info`."
+        )
+    return value or {}

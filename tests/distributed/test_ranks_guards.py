@@ -90,7 +90,7 @@ def singular_on_one_rank(name):
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp2"])
 def test_a_nan_gradient_is_traced_to_its_rank_though_all_got_it(pool, name):
-    assert pool.run(2, singular_on_one_rank, name) == [[(1, "div", "backward")]] * 2
+    assert pool.run(2, singular_on_one_rank, name) == [[(1, "SqrtBackward0", "backward")]] * 2
 
 
 def repair_and_rollback(name):

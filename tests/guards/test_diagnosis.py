@@ -92,7 +92,7 @@ def custom_kernel(module, batch, prediction):
     [
         (zero_mask, "div", "forward", 1),
         (guarded_reciprocal, "reciprocal", "forward", 2),
-        (root_of_zero, "div", "backward", 2),
+        (root_of_zero, "SqrtBackward0", "backward", 2),
         (everything_masked, "_softmax", "forward", 2),
         (custom_kernel, "LeakyBackward", "backward", 2),
     ],
@@ -158,12 +158,13 @@ def restless(*callbacks):
 
 def test_the_re_run_has_the_same_randomness_and_no_side_effects():
     def effects(module):
-        logged = module.trainer.callback_metrics["draws"]
-        tensors = (module.total, module.average, module.mean.compute(), logged, torch.rand(()))
+        tensors = (module.total, module.average, module.mean.compute(), torch.rand(()))
         return module.calls, module.seen, [float(t) for t in tensors], random.random()
 
     detector = AnomalyDetector()
-    assert effects(restless(detector)) == effects(restless())
+    assert effects(guarded := restless(detector)) == effects(restless())
+    kept = sum(draw for draw in guarded.seen if draw > 0.2)
+    assert float(guarded.trainer.callback_metrics["draws"]) == pytest.approx(kept)
     assert len(detector.incidents) > 2
     assert all(i.reproduced and i.origin.name == "log" for i in detector.incidents)
 

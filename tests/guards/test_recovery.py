@@ -159,6 +159,27 @@ def test_harder_data_is_not_blamed_on_the_model():
     assert not three[0].incidents
 
 
+def test_absurd_gradients_are_not_clamped_for_ever():
+    three, spoil = guards(), put(lambda module: weight(module).grad, (0, 0), 1e17)
+    train(Regressor(), batches(100), At(range(20, 100), spoil, "on_after_backward"), *three)
+    assert three[0].stopped
+    assert three[0].counts == {"gradient_spike": 35, "clamped": 10, "skipped": 25, "stopped": 1}
+
+
+@pytest.mark.parametrize("position", [0, 7])
+@pytest.mark.parametrize("reduce_fx", ["mean", "max"])
+def test_a_skipped_step_is_left_out_of_the_epochs_metrics(position, reduce_fx):
+    class Logging(Regressor):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("loss", loss, on_epoch=True, reduce_fx=reduce_fx, batch_size=16)
+            return loss
+
+    clean = train(Logging(), batches(12)).trainer.callback_metrics["loss_epoch"]
+    guarded = train(Logging(), mixed(batches(12), {position: "nan"}), *guards())
+    assert guarded.trainer.callback_metrics["loss_epoch"] == clean
+
+
 def test_a_lasting_change_of_scale_becomes_the_new_normal():
     three = guards()
     module = Regressor(extra=lambda m, *_: 1e4 * (m.global_step >= 30))

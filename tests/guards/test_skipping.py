@@ -134,7 +134,7 @@ def test_a_nan_gradient_that_no_scale_mends_is_an_anomaly():
     module = Regressor(extra=lambda m, batch, prediction: (0 * prediction.float()).sqrt().sum())
     train(module, batches(60), *three, **scaler(init_scale=64))
     assert three[0].stopped
-    assert three[0].incidents[0].origin.name in ("div", "mul")
+    assert three[0].incidents[0].origin.name == "SqrtBackward0"
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

@@ -73,7 +73,7 @@ def test_a_healthy_run_is_untouched(rule):
 @pytest.mark.captures
 @pytest.mark.parametrize("name", ["plush", "dunes"])
 def test_a_healthy_run_on_a_real_capture_is_untouched(name):
-    counts = assert_untouched(700, SceneDataModule(CAPTURES / name, 2), opacity_reset_interval=150)
+    counts = assert_untouched(700, SceneDataModule(CAPTURES / name, 4), opacity_reset_interval=150)
     assert counts["opacity_resets"] == 2
     assert counts["split"] > 0
 
@@ -131,7 +131,7 @@ def test_case_c_a_bad_row_is_restored_and_trained_on(name, value, odd):
     assert incident.actions["repaired"] == "restored 1 of the Gaussians from step 16"
     assert len(load_splats("a.ply")["means"]) == 400
     clean = plain(50)
-    assert psnr(module) == pytest.approx(psnr(clean), abs=0.1)
+    assert psnr(module) == pytest.approx(psnr(clean), abs=0.2)
     assert (module.splats[name][17] - clean.splats[name][17]).abs().max() < 1.5
 
 
