@@ -12,7 +12,7 @@ demo: .venv/.installed ## Train the built-in scene
 	$(BIN)/lightsplat train trainer.max_steps=1500 out_dir=runs/demo overwrite=true
 
 test: lint ## Linters, the type checker and the tests
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 bench: .venv/.installed ## Stages and curves on CAPTURES. Optional: OPENSPLAT=binary MIPNERF360=folder
 	$(BIN)/python benchmarks/stages.py $(firstword $(CAPTURES))

@@ -56,6 +56,10 @@ class Splats(L.LightningModule):
             optimizer.zero_grad()
         self.log("psnr", -10 * (render.detach() - batch["image"]).square().mean().log10())
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for name in self.splats:  # their number has changed since `__init__`
+            self.splats[name] = checkpoint["state_dict"][f"splats.{name}"].clone()
+
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return [torch.optim.Adam([self.splats[name]], lr, eps=1e-15) for name, lr in RATES.items()]
 

@@ -103,6 +103,11 @@ class GaussiansModule(SceneModule):
 
     def _set_splats(self, splats: Mapping[str, Tensor]) -> None:
         rows.count_rows(splats)
+        if (lost := set(self.splats) - {*splats, "sh0", "shN"}) and not self.num_gaussians:
+            raise InputError(
+                f"The start would replace {sorted(lost)} in `splats`. Return each per-Gaussian "
+                "tensor from `initial_splats`, with those of `super().initial_splats`."
+            )
         self.splats.clear()
         for name, tensor in splats.items():
             trained = tensor.requires_grad if isinstance(tensor, nn.Parameter) else True

@@ -188,6 +188,9 @@ class SplatModule(GaussiansModule):
         if (mask := batch.get("mask")) is not None:
             render, target = render.where(mask, 0), target.where(mask, 0)
         loss = self.compute_loss(render, batch | {"image": target})
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            raise InputError(f"`compute_loss` returned {found}. Return a tensor of one number.")
         if self.floater_weight:
             loss = loss + self.floater_weight * floater_penalty(self.splats)
         if self.needle_weight:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 
 from lightsplat import _run
@@ -29,6 +30,8 @@ def replay_bundle(
     Returns:
         `faulty`, `origin`, `losses` and `gradient_norm`; and `error`, if the step raised one.
     """
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"`module` is {module!r}. Give an instance of your LightningModule.")
     bundle = load_bundle(Path(path).expanduser())
     if "batch" not in bundle:
         raise InputError(f"{path} holds only a render. Run `lightsplat replay` on it.")

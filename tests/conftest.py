@@ -51,7 +51,12 @@ NATIVE = [f"native-{name}" for name in _native.instruction_sets()]
 GSPLAT = ["gsplat-fake", pytest.param("gsplat-cuda", marks=pytest.mark.gpu)]
 
 
+# These go first, so that no worker is left with a long file at the end.
+SLOW_FOLDERS = ("toolchain", "emulator", "distributed", "experiments", "training")
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -22,6 +23,11 @@ def test_a_gsplat_module_is_densified_and_exported_under_ddp():
     assert psnr > 18
     assert before < after == len(load_splats("runs/gsplat_module/splat.ply")["means"])
     assert "lightsplat: Step" not in output
+
+    kind = runpy.run_path(ROOT / "examples/gsplat_module.py")["Splats"]
+    (checkpoint,) = Path("runs").rglob("*.ckpt")
+    loaded = kind.load_from_checkpoint(checkpoint, points=torch.rand(5, 3), colors=torch.rand(5, 3))
+    assert len(loaded.splats["means"]) == after
 
 
 def test_a_subclass_learns_its_tensor_in_a_sweep_of_its_weight():

@@ -36,6 +36,7 @@ def test_a_checkpoint_scores_and_exports_as_it_did(stored):
     module = SplatModule.load_from_checkpoint(stored / "last.ckpt", weights_only=True)
     (scores,) = trainer().test(module, SceneDataModule(downscale=8), verbose=False)
     assert scores["test/psnr"] == pytest.approx(9.1283, abs=1e-3)
+    assert module.default_callbacks
     assert all(module.corrections[name].any() for name in ("exposure", "poses"))
     main(["export", str(stored / "last.ckpt"), "again.ply"])
     torch.testing.assert_close(load_splats("again.ply"), load_splats(stored / "splat.ply"))

@@ -29,6 +29,7 @@ from lightsplat.gaussians import rows
 from lightsplat.gaussians.faults import scene_size
 from lightsplat.health.state import trained_by
 from lightsplat.optim.schedules import shortness
+from lightsplat.rendering.conventions import as_info
 
 _RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "mcmc": MCMCRule}
 
@@ -260,7 +261,7 @@ class DensificationScheduler(ReturnsFromWorkers):
         """The module's last render, if a refinement is still to come that needs its gradients."""
         if not self._needs_gradients(trainer):
             return None
-        info = module_attribute(module, self.info_attr, "info_attr")
+        info = as_info(module_attribute(module, self.info_attr, "info_attr"), self.info_attr)
         if not info or (self._last_render is not None and self._last_render() is info["means2d"]):
             return None
         return info

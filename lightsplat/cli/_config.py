@@ -37,11 +37,17 @@ def explain(error: HydraException | OmegaConfBaseException) -> InputError:
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     parent, key = getattr(cause, "parent_node", None), getattr(cause, "full_key", None)
     if isinstance(parent, DictConfig) and key and key.rpartition(".")[2] not in parent.keys():  # noqa: SIM118
-        if not len(parent):
+        if not len(parent) or _class_takes(parent, key.rpartition(".")[2]):
             return InputError(f"`{key}` is not set yet. Add it with a +, as in +{key}=VALUE.")
+        if homes := [group for group in GROUPS if group in parent and key in (parent[group] or {})]:
+            return InputError(f"There is no option `{key}`. Did you mean `{homes[0]}.{key}`?")
         addable = " Lightning's other arguments are added with a +." * key.startswith("trainer.")
         return InputError(f"{unknown_key(key, [k for k in parent if k != 'hydra'])}{addable}")
     return InputError(str(error).partition("Config search path")[0].strip() or str(cause))
+
+
+def _class_takes(node: DictConfig, option: str) -> bool:
+    return "_target_" in node and option in _parameters(node._target_)
 
 
 def settled(config: DictConfig) -> DictConfig:
@@ -125,7 +131,10 @@ def build(name: str, node: DictConfig, **optional: Any) -> Any:
             )
             if inner is not None and stray[1] not in node:
                 name, known = f"{name}.{inner!s}", _parameters(node[inner]._target_)
-            raise unknown_key(f"{name}.{stray[1]}", known) from None
+            unknown = unknown_key(f"{name}.{stray[1]}", known)
+            if stray[1] in node and not node._target_.startswith(("lightsplat.", "lightning.")):
+                raise InputError(f"{unknown} For its base's, give the class `**options`.") from None
+            raise unknown from None
         if isinstance(cause, LightsplatError):
             raise InputError(f"In `{name}`: {cause}") from None
         raise InputError(f"Cannot make `{name}`: {cause or error}") from error

@@ -1,5 +1,6 @@
 """One training run, from its config into its `out_dir`."""
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,9 @@ def run(config: DictConfig) -> dict[str, Any]:
         data.cache_gb = 0
     data.trainer = trainer
     data.setup("fit")
-    if saved is not None:
+    if saved is not None and resume is not None:
         _resume.check_same_run(saved, module, data)
+        _resume.check_same_model(resume, _config.to_reproduce(config))
     if trainer.is_global_zero:
         _results.write_config(out_dir, _config.to_reproduce(config))
         if saved is None and config.overwrite:
@@ -90,13 +92,29 @@ def _data(config: DictConfig) -> SceneDataModule:
 
 
 def _module(config: DictConfig) -> SplatModule:
-    module = _config.build("model", config.model, seed=config.seed, default_callbacks=False)
+    module = _config.build("model", config.model, seed=config.seed)
     module = _of_kind("model", module, SplatModule)
-    # Also for a subclass whose constructor does not pass these on.
+    _require_options_passed_on(module, config.model)
+    # Not an argument, which would reach the checkpoint and leave whoever loads that unguarded.
     module.default_callbacks = False
     if "seed" not in defaults_of(config.model._target_):
         module.seed = config.seed
     return module
+
+
+def _require_options_passed_on(module: SplatModule, given: DictConfig) -> None:
+    """Or a sweep over one of them would rank runs that are all the same."""
+    kind = type(module)
+    if not hasattr(module, "render_info"):
+        raise InputError(f"{kind.__name__}.__init__ must call `super().__init__(**options)`.")
+    own, plain = inspect.signature(kind).parameters, SplatModule()
+    for name, default in defaults_of("lightsplat.SplatModule").items():
+        changed = name not in own and given.get(name) not in (None, default, {})
+        if changed and hasattr(plain, name) and getattr(module, name) == getattr(plain, name):
+            raise InputError(
+                f"{kind.__name__} takes `model.{name}` and drops it. Pass it on, as in "
+                "`super().__init__(**options)`."
+            )
 
 
 def _of_kind(name: str, value: Any, kind: type) -> Any:

@@ -1,11 +1,13 @@
 """Whether a checkpoint is one that this run can go on from."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from lightsplat._log import warn
 from lightsplat.data.datamodule import SceneDataModule
 from lightsplat.errors import InputError
 from lightsplat.module import SplatModule
@@ -35,6 +37,29 @@ def check_same_job(out_dir: Path, config: DictConfig) -> None:
             f"{out_dir} is a job with another {', '.join(sorted(changed))}. Give the same sweep "
             "again, or another `out_dir`."
         )
+
+
+def check_same_model(checkpoint: Path, config: DictConfig) -> None:
+    """An override is easily forgotten, and the run would go on with another loss."""
+    path = checkpoint.parent.parent / "config.yaml"
+    if checkpoint.parent.name != "checkpoints" or not path.is_file():
+        return
+    earlier = OmegaConf.load(path)
+    before = partial(OmegaConf.select, earlier)
+    if before("model._target_") not in (None, config.model._target_):
+        raise InputError(
+            f"The checkpoint is of a {before('model._target_')}. Give the run's overrides again, "
+            f"or `-cp {path}`. If the class has only been renamed, rename it in that file too."
+        )
+    changes = [
+        f"{key} was {before(key)}"
+        for key in sorted(
+            _differences(OmegaConf.to_container(earlier), OmegaConf.to_container(config))
+        )
+        if key.startswith(("model.", "densify.")) and before(key) is not None
+    ]
+    if changes:
+        warn(f"The run goes on with other settings: {', '.join(changes)}.")
 
 
 def _differences(first: Any, second: Any, prefix: str = "") -> Iterator[str]:

@@ -48,8 +48,9 @@ def main(arguments: Sequence[str]) -> None:
     )
     if means["psnr"] < _HOPELESS_PSNR:
         warn(
-            "So low a score suggests another capture, another `--background`, or a trainer that "
-            "exports in coordinates of its own, as nerfstudio does. `lightsplat render` will show."
+            "So low a score suggests too few steps, another capture or `--background`, or a "
+            "trainer that exports in coordinates of its own, as nerfstudio does. `lightsplat "
+            "render` will show."
         )
     if options.json is not None:
         report = means | {"scored_on": which, "num_gaussians": count, "views": by_view}

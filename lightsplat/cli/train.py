@@ -49,6 +49,7 @@ def main(arguments: Sequence[str]) -> None:
         print(f"{_USAGE}\n{_help.help_text()}")
         return
     flags, overrides = _parted(arguments)
+    _refuse_other_syntax(flags, overrides)
     given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     for key in _PLACE_KEYS:
         if key in given:
@@ -107,6 +108,17 @@ def _parted(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             flags[index + 1] = str(path.parent if path.is_file() else path)
             flags += ["-cn", path.name] * path.is_file()
     return flags + ["--resolve"] * bool({"-c", "--cfg"} & set(flags)), overrides
+
+
+def _refuse_other_syntax(flags: list[str], overrides: list[str]) -> None:
+    for flag in flags:
+        if flag.startswith("--") and {".", "_"} & set(flag):
+            raise InputError(f"Options take no dashes. Write {flag.lstrip('-')}=VALUE.")
+    for override in overrides:
+        if "=" not in override and not override.startswith("~"):
+            raise InputError(
+                f"{override!r} is not KEY=VALUE. For a capture, write data.path={override}."
+            )
 
 
 def _quoted(text: str) -> str:

@@ -54,7 +54,10 @@ def load_splats(path: str | os.PathLike[str], *, spz_axes: str = "rub") -> dict[
     path = Path(path).expanduser()
     if path.is_dir():
         if not (path / "meta.json").is_file():
-            raise InputError(f"{path} is a folder, and no unbundled SOG. Give a splat file in it.")
+            raise InputError(
+                f"{path} is a folder, and no run or unbundled SOG. "
+                "Give a splat file, a run's `out_dir`, or one job's folder in a sweep."
+            )
         path = path / "meta.json"
     module = sog if path.name.lower().endswith("meta.json") else format_of(path)
     placement = read_sidecar(path) if module.NEEDS_SIDECAR else Placement()

@@ -45,9 +45,10 @@ def count_rows(splats: Table) -> int:
     for name, tensor in splats.items():
         wanted = (count, *GEOMETRY.get(name, tensor.shape[1:]))
         if tensor.shape != wanted:
+            remedy = "Keep tensors that are not per Gaussian outside the splats."
             raise InputError(
                 f"splats[{name!r}] has shape {list(tensor.shape)}, but must be {list(wanted)}. "
-                "Keep tensors that are not per Gaussian outside the splats."
+                + ("Reshape it." if tensor.shape[:1] == (count,) else remedy)
             )
     return count
 

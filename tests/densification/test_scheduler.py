@@ -112,10 +112,10 @@ def test_coincident_points_get_ordinary_scales():
 
 
 @pytest.mark.parametrize("points", [0, 4])
-def test_too_few_distinct_points_give_a_random_start(points, caplog):
+def test_too_few_distinct_points_give_a_guessed_start(points, caplog):
     data = spoiled(lambda p, _: p[:1].repeat(points, 1))
     assert len(first_splats(data, 1000)["means"]) == 1000
-    assert "random" in caplog.text
+    assert "guessed" in caplog.text
 
 
 def test_nan_points_and_points_at_a_camera_are_left_out():

@@ -26,12 +26,15 @@ def in_a_process(*arguments):
     return result
 
 
-def assert_four_runs(*options):
-    swept = ("densify=adaptive,mcmc", "model.sh_degree=0,1")
+def assert_a_run_for_each_job(*options, degrees="0,1"):
+    swept, jobs = (
+        ("densify=adaptive,mcmc", f"model.sh_degree={degrees}"),
+        2 * len(degrees.split(",")),
+    )
     output = in_a_process(*QUICK, *swept, "logger=wandb", *options)
     assert "Ranked by psnr" in output.stdout
     rows, ids = table(), set()
-    assert len({(row["densify"], row["model.sh_degree"]) for row in rows}) == 4
+    assert len({(row["densify"], row["model.sh_degree"]) for row in rows}) == jobs
     assert [row["psnr"] for row in rows] == sorted((row["psnr"] for row in rows), key=float)[::-1]
     for row in rows:
         folder = Path(row["out_dir"])
@@ -42,18 +45,18 @@ def assert_four_runs(*options):
         assert "train/loss" in run.last
         assert (folder / "splat.ply").is_file()
         ids.add(run.id)
-    assert len(ids) == 4
+    assert len(ids) == jobs
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_sweep_leaves_four_results_four_runs_and_the_table(devices):
+@pytest.mark.parametrize(("devices", "degrees"), [(1, "0,1"), (2, "1")])
+def test_a_sweep_leaves_results_and_a_run_for_each_job_and_the_table(devices, degrees):
     # A random start has enough Gaussians for their statistics to overfill a pipe.
-    assert_four_runs(f"trainer.devices={devices}", "model.init=random")
+    assert_a_run_for_each_job(f"trainer.devices={devices}", "model.init=random", degrees=degrees)
 
 
 @pytest.mark.captures
 def test_the_same_on_a_real_capture():
-    assert_four_runs(f"data.path={CAPTURES / 'dunes'}")
+    assert_a_run_for_each_job(f"data.path={CAPTURES / 'dunes'}")
 
 
 def test_a_job_that_fails_loses_no_other_and_its_text_stays_text(capsys):

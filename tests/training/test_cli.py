@@ -169,7 +169,7 @@ def test_doctor_notices_a_wrong_picture(capsys, monkeypatch):
 @pytest.mark.captures
 @pytest.mark.parametrize(("name", "floor"), [("plush", 26.5), ("dunes", 24.0)])
 def test_a_real_capture_trains_and_its_export_scores_the_same(name, floor):
-    metrics = train(f"data.path='{CAPTURES / name}'", "data.downscale=2", "trainer.max_steps=1000")
+    metrics = train(f"data.path='{CAPTURES / name}'", "data.downscale=2", "trainer.max_steps=400")
     assert metrics["psnr"] >= floor
     views = SceneDataModule(CAPTURES / name, downscale=2).held_out_views
     assert score_file("run/splat.ply", views) == pytest.approx(metrics["psnr"], abs=0.1)

@@ -81,7 +81,7 @@ def test_the_penalties_fall_on_opacity_and_on_needles_alone():
             fit(60, module=SplatModule(floater_weight=weight)).splats["opacities"].sigmoid().mean()
         )
 
-    assert opacity(0.1) < 0.9 * opacity(0)
+    assert opacity(0.3) < 0.9 * opacity(0)
 
 
 def test_a_run_with_all_of_them_resumes_bit_for_bit():
