@@ -162,7 +162,8 @@ def test_the_re_run_has_the_same_randomness_and_no_side_effects():
         return module.calls, module.seen, [float(t) for t in tensors], random.random()
 
     detector = AnomalyDetector()
-    assert effects(guarded := restless(detector)) == effects(restless())
+    guarded = restless(detector)
+    assert effects(guarded) == effects(restless())
     kept = sum(draw for draw in guarded.seen if draw > 0.2)
     assert float(guarded.trainer.callback_metrics["draws"]) == pytest.approx(kept)
     assert len(detector.incidents) > 2
