@@ -48,7 +48,7 @@ class GaussiansModule(SceneModule):
         self.splats = nn.ParameterDict()
         self._set_splats(initial.empty_splats(self.sh_degree))
         self._bad_rows: Tensor | int = 0  # how often the renderer has culled one
-        self._untrained_on: str | None = None  # the scene that gave Gaussians not yet trained
+        self._untrained_on: object = None  # the poses that gave Gaussians not yet trained
         self._resumed_length: int | None = None
 
     @property
@@ -66,8 +66,8 @@ class GaussiansModule(SceneModule):
         return initial.splats_from_points(points, colors, self.sh_degree)
 
     def _meet_scene(self, data: SceneDataModule) -> None:
-        scene = data.scene.fingerprint()
-        if len(self.splats["means"]) and self._untrained_on in (None, scene):
+        poses = data.scene.poses()
+        if len(self.splats["means"]) and self._untrained_on in (None, poses):
             return
         frame = data.scene.normalised_frame()  # the data's own may be another module's
         densifier = _run.first_callback(self.trainer, DensificationScheduler)
@@ -90,7 +90,7 @@ class GaussiansModule(SceneModule):
                 fresh = self.initial_splats(given["means"], initial.base_colors(given["sh0"]))
                 self._set_splats(fresh | given)
             self.frame = frame
-        self._untrained_on = scene
+        self._untrained_on = poses
 
     def start_from(self, points: Tensor, colors: Tensor, frame: Frame | None = None) -> None:
         """Replace the Gaussians with new ones at `points` [N, 3], of `colors` [N, 3] in [0, 1].
@@ -129,7 +129,7 @@ class GaussiansModule(SceneModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state = {
             "seed": self.seed,
-            "scene": None if self._data is None else self._data.scene.fingerprint(),
+            "poses": None if self._data is None else self._data.scene.poses(),
             "total_steps": _run.total_steps(self.trainer),
             "bad_rows": int(self._bad_rows),
             "frozen": [name for name, param in self.splats.items() if not param.requires_grad],

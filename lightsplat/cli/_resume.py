@@ -71,7 +71,7 @@ def _differences(first: Any, second: Any, prefix: str = "") -> Iterator[str]:
 
 
 def check_same_run(saved: dict[str, Any], module: SplatModule, data: SceneDataModule) -> None:
-    if saved.get("scene") not in (None, data.scene.fingerprint()):
+    if saved.get("poses") and not data.scene.has_poses(saved["poses"]):
         raise InputError(
             f"The checkpoint is of another capture than {data.path or 'the built-in scene'}. "
             "Give the `data.path` that is in its run's config.yaml."

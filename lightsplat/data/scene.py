@@ -1,6 +1,5 @@
 """A capture's views and points, and the normalised frame that it is trained in."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -90,10 +89,17 @@ class Scene:
     points: Tensor  # [P, 3], float64
     colors: Tensor  # [P, 3], uint8
 
-    def fingerprint(self) -> str:
-        """Equal for the same cameras, at any image size and wherever the files are."""
-        poses = torch.stack([view.viewmat for view in self.views]).float()
-        return hashlib.blake2b(poses.numpy().tobytes(), digest_size=8).hexdigest()
+    def poses(self) -> list[list[list[float]]]:  # [V, 3, 4], camera to world
+        """What tells a capture from others, at any image size and wherever its files are."""
+        return torch.stack([view.viewmat for view in self.views]).inverse()[:, :3].tolist()
+
+    def has_poses(self, poses: list[list[list[float]]]) -> bool:
+        """To within rounding, which differs from one processor to another."""
+        own, other = (torch.tensor(p, dtype=torch.float64) for p in (self.poses(), poses))
+        if own.shape != other.shape:
+            return False
+        units = own.new_tensor([1, 1, 1, self.viewing_distance()])
+        return bool(((own - other).abs() <= 1e-5 * units).all())
 
     def split(self, holdout_every: int) -> tuple[list[View], list[View]]:
         """The views to train on, and those to hold out."""

@@ -6,7 +6,8 @@ import pycolmap
 import pytest
 import torch
 from PIL import Image
-from support.captures import assert_same_scene, write_capture
+from support.captures import assert_same_scene, moved, write_capture
+from support.training import small_data
 
 from lightsplat import SceneDataModule
 from lightsplat.data.lenses import Lens, parameter_counts
@@ -180,3 +181,15 @@ def test_options_that_cannot_work_are_refused():
         SceneDataModule(holdout_every=1).setup("fit")
     with pytest.raises(InputError, match="No photos are held out"):
         SceneDataModule(holdout_every=0).setup("validate")
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-3, 0), (2000, 0), (1, 5e6)])
+def test_a_capture_is_recognised_whatever_the_rounding_and_another_is_not(scale, shift):
+    scene = moved(small_data().scene, scale, shift)
+    poses = torch.tensor(scene.poses(), dtype=torch.float64)
+    assert scene.has_poses((poses + 1e-6 * torch.tensor([1, 1, 1, scale])).tolist())
+    assert not scene.has_poses(poses[1:].tolist())
+    for column, change in ((0, 1e-3), (3, 1e-3 * scale)):
+        other = poses.clone()
+        other[5, 1, column] += change
+        assert not scene.has_poses(other.tolist())

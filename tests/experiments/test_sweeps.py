@@ -34,6 +34,7 @@ def assert_a_run_for_each_job(*options, degrees="0,1"):
     output = in_a_process(*QUICK, *swept, "logger=wandb", *options)
     assert "Ranked by psnr" in output.stdout
     rows, ids = table(), set()
+    rows = [{"model.sh_degree": degrees} | row for row in rows]  # only swept keys are columns
     assert len({(row["densify"], row["model.sh_degree"]) for row in rows}) == jobs
     assert [row["psnr"] for row in rows] == sorted((row["psnr"] for row in rows), key=float)[::-1]
     for row in rows:
