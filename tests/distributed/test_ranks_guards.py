@@ -40,6 +40,12 @@ class Sharding(Regressor):
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
+@pytest.fixture(autouse=True)
+def _fsdp2_runs_on_the_cpu(request):
+    if "fsdp2" in request.node.name and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch's FSDP2 needs a GPU")
+
+
 def strategy_named(name):
     if name == "fsdp2":
         return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
