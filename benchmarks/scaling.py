@@ -8,6 +8,7 @@ pairs of a pixel and a splat that are blended.
 """
 
 import argparse
+import gc
 import logging
 import math
 import multiprocessing
@@ -43,27 +44,34 @@ def enlarged(capture: Path, zoom: float) -> SceneDataModule:
     return data
 
 
+def crowded(saved: Path, count: int) -> SplatModule:
+    module, state = FixedDegree(coarse_to_fine=False), torch.load(saved, weights_only=True)
+    splats = {key.removeprefix("splats."): t for key, t in state.items() if "splats." in key}
+    module.load_state_dict(state | {f"splats.{k}": t for k, t in crowd(splats, count).items()})
+    return module
+
+
 def one_case(capture: Path, saved: Path, count: int, pixels: int) -> dict[str, Any]:
     logging.getLogger("lightsplat").setLevel(logging.WARNING)
     data, threads = enlarged(capture, math.sqrt(pixels)), torch.get_num_threads()
-    before, module = memory("VmRSS"), FixedDegree(coarse_to_fine=False)
-    state = torch.load(saved, weights_only=True)
-    splats = {key.removeprefix("splats."): t for key, t in state.items() if "splats." in key}
-    module.load_state_dict(state | {f"splats.{k}": t for k, t in crowd(splats, count).items()})
+    before = memory("VmRSS")
+    # First, so that the peak is of one run. It has a refinement, which holds the old table, the
+    # new one and the snapshot at once.
+    densifier = DensificationScheduler(start=12, stop=12, interval=12, max_gaussians=count)
+    quiet_trainer(24, densifier).fit(crowded(saved, count), data)
+    peak, module = memory("VmHWM"), crowded(saved, count)
     seconds: dict[int, list[float]] = {1: [], threads: []}
     for turn in [1, threads] * 3:
+        gc.collect()  # a Trainer and its module refer to each other
         torch.set_num_threads(turn)
         meter = measure(module, data, steps=12, warm_up=3)
         seconds[turn].append(meter.seconds["step"] / meter.steps)
-    # With a refinement, which holds the old table, the new one and the snapshot at once.
-    densifier = DensificationScheduler(start=12, stop=12, interval=12, max_gaussians=count)
-    quiet_trainer(24, densifier).fit(module, data)
     return {
         "pixels": meter.work["pixels"] / meter.steps,
         "pairs": meter.work["pairs"] / meter.steps,
         "seconds": median(seconds[threads]),
         "speed-up": median(a / b for a, b in zip(seconds[1], seconds[threads], strict=True)),
-        "peak": memory("VmHWM"),
+        "peak": peak,
         "before": before,
     }
 
