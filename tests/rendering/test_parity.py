@@ -27,8 +27,7 @@ def test_render_modes_with_backgrounds_and_several_cameras(render, mode):
     scene |= {"render_mode": mode, "backgrounds": torch.linspace(0, 1, 9).view(3, 3)}
     result = render(scene)
     assert result.image.shape == (3, 45, 70, 3 * ("RGB" in mode) + ("D" in mode))
-    # With gsplat's float32 conics, one pixel here can round across the cut-off at 1/255.
-    assert_agrees(result, truth(scene), images=2e-4 if render.backend == "gsplat" else 1e-4)
+    assert_agrees(result, truth(scene))
 
 
 def test_several_cameras_add_up_their_gradients_over_blocks_of_rows(native, monkeypatch):
