@@ -23,7 +23,8 @@ def test_colours(render, sh_degree, mode):
 
 @pytest.mark.parametrize("mode", ["RGB", "D", "ED", "RGB+D", "RGB+ED"])
 def test_render_modes_with_backgrounds_and_several_cameras(render, mode):
-    scene = random_scene(views=3, sh_degree=1, size=(70, 45))
+    # Seed 0 has a pixel so near the cut-off at 1/255 that torch's versions round it differently.
+    scene = random_scene(views=3, sh_degree=1, size=(70, 45), seed=1)
     scene |= {"render_mode": mode, "backgrounds": torch.linspace(0, 1, 9).view(3, 3)}
     result = render(scene)
     assert result.image.shape == (3, 45, 70, 3 * ("RGB" in mode) + ("D" in mode))
