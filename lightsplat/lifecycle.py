@@ -86,7 +86,7 @@ class Lifecycle:
         self.fused_step: FusedStep | None = None  # during training
         self.transients = Transients()
         self._seed_given = seed_given
-        self._priors: Priors | None = None  # during training
+        self.priors: Priors | None = None  # during training
         self._origin: Any = None  # the poses of the capture that the Gaussians were made from
         self._step_begun = 0  # the last one, which may have several batches
         self._resumed_length: int | None = None
@@ -181,7 +181,7 @@ class Lifecycle:
         # Gaussians from elsewhere may hold more than these photos show, and that would fade away.
         if module.use_priors and self.data is not None and self._is_origin(self.data):
             views, means = self.data.train_views, module.splats["means"]
-            self._priors = Priors(views, module.frame, self.images_per_step, means)
+            self.priors = Priors(views, module.frame, self.images_per_step, means)
         for config in module.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, RunSchedule):
                 config.scheduler.refresh(self.images_per_step)
@@ -195,13 +195,13 @@ class Lifecycle:
         self._step_begun = step
         if module.mask_transients is None:
             self.transients.check(step, module.trainer.world_size)
-        if self._priors is not None and not step % self._priors.interval:
-            self._priors.apply(module.splats, _rates_of(module))
+        if self.priors is not None and not step % self.priors.interval:
+            self.priors.apply(module.splats, _rates_of(module))
 
     def end_training(self, module: "SplatModule") -> None:
         # These hold autograd's graph or a CUDA event, with which the module could not be copied.
         module.render_info, module.last_loss_terms, self.fused_step = {}, {}, None
-        self._priors = None
+        self.priors = None
         _native.release_freed_memory()
         # Lightning's teardown would read the last step's `.grad`, even with no memory for it.
         if not fits(lambda: deferral.pay(module.splats.values())):

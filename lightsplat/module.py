@@ -29,7 +29,7 @@ from lightsplat.lifecycle import Lifecycle, check_checkpoint, heeds_lenses, refu
 from lightsplat.rendering import Cameras, RenderOutput
 from lightsplat.rendering.tables import render_table
 from lightsplat.runs.clock import StepClock, limit_unlimited_run
-from lightsplat.training import schedules
+from lightsplat.training import depth_prior, schedules
 from lightsplat.training.adam import FusedAdam
 from lightsplat.training.corrections import Corrections
 from lightsplat.training.groups import parameter_groups
@@ -73,8 +73,8 @@ class SplatModule(LightningModule):
         mask_transients: Leave what moved between the photos out of the loss. None does so if the
             capture shows the need.
         depth_map_weight: Of the error against the capture's depth maps, if it has any.
-        use_priors: Fade the Gaussians that few photos ask for, and bound their size by their
-            distance from the cameras.
+        use_priors: Fade the Gaussians that few photos ask for, bound their size by their distance
+            from the cameras, and keep the depth smooth.
         floater_weight: Of a penalty on opacity, which removes what few photos ask for. Try 0.01.
         needle_weight: Of a penalty on Gaussians over ten times as long as wide. Try 0.1.
         background: Behind transparent photos and the Gaussians: "black", "white", three numbers, or
@@ -187,7 +187,7 @@ class SplatModule(LightningModule):
             )
         still = self._without_transients(output, batch | {"image": target})
         terms = self.last_loss_terms = self.loss_terms(output, still)
-        loss = sum_of_terms(terms)
+        loss = self._with_depth_prior(sum_of_terms(terms), terms, output, still)
         psnr = partial(pooled_psnr, output.color, target, mask)
         self.step_log.add(self, loss, terms, psnr, output.info["n_bad_rows"])
         return loss
@@ -293,10 +293,25 @@ class SplatModule(LightningModule):
             still["capture_depth"] = batch["capture_depth"] * ~moved
         return batch | still
 
+    @uncompiled
+    def _with_depth_prior(
+        self, loss: Tensor, terms: Mapping[str, Tensor], output: RenderOutput, batch: Batch
+    ) -> Tensor:
+        if not self._has_depth_prior() or "photometric" not in terms:
+            return loss
+        alpha = output.alpha * batch.get("mask", True)
+        return loss + depth_prior.penalty(output.depth, alpha, batch["image"], terms["photometric"])
+
+    def _has_depth_prior(self) -> bool:
+        is_due = not (self.step_clock.step + 1) % depth_prior.INTERVAL
+        return is_due and self._lifecycle.priors is not None and self._can_render_depth()
+
     def _supervises_depth(self, batch: Batch) -> bool:
+        return "capture_depth" in batch and self.depth_map_weight > 0 and self._can_render_depth()
+
+    def _can_render_depth(self) -> bool:
         # An override of `render` may expect colours alone.
-        can_render = self.renders_depth or type(self).render is SplatModule.render
-        return "capture_depth" in batch and self.depth_map_weight > 0 and can_render
+        return self.renders_depth or type(self).render is SplatModule.render
 
     @uncompiled
     def _step_background(self) -> Color:
@@ -313,7 +328,7 @@ class SplatModule(LightningModule):
             images = self._lifecycle.images_per_step
             degree = schedules.sh_degree_at(clock.step, clock.total, degree, images)
         options = {"sh_degree": degree, "absgrad": self.absgrad}
-        needs_depth = self.renders_depth or self._supervises_depth(batch)
+        needs_depth = self.renders_depth or self._supervises_depth(batch) or self._has_depth_prior()
         return options | {"render_mode": "RGB+ED"} if needs_depth else options
 
     def _loss_of_nothing(self, batch: Batch) -> Tensor:

@@ -13,7 +13,7 @@ bilateral_grid: ${default:} # learn how each training photo's colours differ by 
 refine_poses: ${default:} # learn a correction to each training photo's pose
 mask_transients: ${default:} # leave what moved out of the loss; null does so if the capture shows the need
 depth_map_weight: ${default:} # of the error against the capture's depth maps
-use_priors: ${default:} # fade what few photos ask for, and bound sizes by the distance from the cameras
+use_priors: ${default:} # fade what few photos ask for, bound sizes, and keep the depth smooth
 floater_weight: ${default:} # of a penalty on opacity; try 0.01
 needle_weight: ${default:} # of a penalty on long, thin Gaussians; try 0.1
 background: ${default:} # black, white, random or [r,g,b]

@@ -87,8 +87,9 @@ def test_the_guards_change_no_bit_of_a_healthy_run(card):
         def compute_loss(self, render, batch):
             return sum(tensor.square().mean() for tensor in self.splats.values())
 
-    unguarded = train(6, module=Shrinking(default_callbacks=False))
-    assert_same_splats(train(6, DensificationScheduler(start=99), module=Shrinking()), unguarded)
+    unguarded = train(6, module=Shrinking(default_callbacks=False, use_priors=False))
+    guarded = train(6, DensificationScheduler(start=99), module=Shrinking(use_priors=False))
+    assert_same_splats(guarded, unguarded)
 
 
 def splat(name):

@@ -83,7 +83,7 @@ def test_accumulation_gives_the_same_growth_from_the_same_views():
     def grown(accumulate):
         steps = 12 // accumulate
         scheduler = DensificationScheduler(start=steps, stop=steps, interval=steps)
-        module = SplatModule(lr=FROZEN, sh_degree=0)
+        module = SplatModule(lr=FROZEN, sh_degree=0, use_priors=False)
         return count(fit(steps + 1, scheduler, module=module, accumulate_grad_batches=accumulate))
 
     assert 400 < grown(1) == grown(4) < 800

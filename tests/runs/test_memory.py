@@ -93,7 +93,8 @@ def test_a_render_that_does_not_fit_drops_the_faintest(backward_fails, caplog):
 
 
 def test_a_passing_lack_of_memory_costs_nothing():
-    assert_same_splats(fit(8, module=cramped(failures=1, backward_fails=True)), fit(8))
+    roomy = fit(8, module=cramped(failures=0))
+    assert_same_splats(fit(8, module=cramped(failures=1, backward_fails=True)), roomy)
 
 
 def test_gaussians_dropped_in_vain_are_still_in_the_checkpoint():
