@@ -39,7 +39,10 @@ def result_of(package: Path | None, out: Path, threads: int, **run: Any) -> dict
 def cell(results: list[dict[str, Any]]) -> str:
     scores = [result["psnr"] for result in results]
     spread = f" ± {(max(scores) - min(scores)) / 2:.2f}" if len(scores) > 1 else ""
-    return f"{fmean(scores):.2f}{spread} | {fmean(r['gaussians'] for r in results):,.0f}"
+    # These runs are healthy, so an incident is a guard's mistake, which may have cost score.
+    incidents = sum(result.get("incidents", 0) for result in results)
+    note = f", with {incidents} incidents" if incidents else ""
+    return f"{fmean(scores):.2f}{spread}{note} | {fmean(r['gaussians'] for r in results):,.0f}"
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from PIL import Image
 from quiet import quiet_trainer
 
 from lightsplat import SceneDataModule, SplatModule, load_splats
-from lightsplat.callbacks import SplatExporter
+from lightsplat.callbacks import AnomalyDetector, SplatExporter
 from lightsplat.errors import LightsplatWarning
 
 
@@ -43,7 +43,8 @@ def run(
     is_cut_out = data.train_views[0].photo.load().alpha is not None
     module = SplatModule(seed=seed, background="white" if is_cut_out else "black")
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
-        quiet_trainer(steps, SplatExporter(ply := Path(folder, "scene.ply"))).fit(module, data)
+        trainer = quiet_trainer(steps, SplatExporter(ply := Path(folder, "scene.ply")))
+        trainer.fit(module, data)
         exported = module.frame.splats_to_training(load_splats(ply))
     for name, tensor in exported.items():
         module.splats[name] = torch.nn.Parameter(tensor.contiguous())
@@ -52,7 +53,9 @@ def run(
     psnrs = [-10 * (photo - render).square().mean().log10() for photo, render in pairs]
     shown = torch.cat([torch.cat(pair) for pair in pairs[:: 1 + len(pairs) // 5]], 1)
     Image.fromarray((255 * shown).round().byte().numpy()).save(picture)
-    print(json.dumps({"psnr": float(torch.stack(psnrs).mean()), "gaussians": module.num_gaussians}))
+    guard = next(each for each in trainer.callbacks if isinstance(each, AnomalyDetector))
+    counts = {"gaussians": module.num_gaussians, "incidents": len(guard.incidents)}
+    print(json.dumps({"psnr": float(torch.stack(psnrs).mean())} | counts))
 
 
 if __name__ == "__main__":

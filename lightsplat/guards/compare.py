@@ -23,7 +23,7 @@ _WITH_CAUSE = _Falls(0.5, 0.5)  # a leap in a learning rate, or an overwritten t
 _UNTRAINED = _Falls(1.0, 0.2)  # with no update since the snapshot
 _WITH_LOSS = _Falls(2.0, 0.5)  # which has risen too
 _ALONE = _Falls(4.0, 2.0)  # healthy scores swing by 1 dB, with the views that were trained last
-_AFTER_EDIT = _Falls(6.0, 6.0)  # new Gaussians take a few steps to settle
+_AFTER_EDIT = _Falls(6.0, 6.0)  # new Gaussians take time to settle
 
 
 class Comparison(NamedTuple):
@@ -94,7 +94,7 @@ class Comparer:
             return _WITH_CAUSE
         if snapshot.step == run.loop.step:
             return _UNTRAINED
-        if now.score_due and not now.last_step and self._recovery.rows_are_new():
+        if not now.last_step and self._recovery.is_settling_since(snapshot):
             return _AFTER_EDIT
         return _WITH_LOSS if now.high_loss or run.progress.loss_has_risen() else _ALONE
 

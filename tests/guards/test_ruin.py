@@ -23,6 +23,7 @@ from support.training import assert_same_splats, fit, psnr
 from lightsplat import SplatModule, load_splats
 from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, SplatExporter
 from lightsplat.cli import main
+from lightsplat.densification import AdaptiveRule
 
 
 def with_nans(count, in_twenty):
@@ -190,3 +191,23 @@ def test_a_leap_in_a_scenes_rate_that_ruins_it_slowly_is_put_back():
     assert psnr(scene(100, At(range(2, 100), leap), *three)) > psnr(scene(100)) - 2
     assert three[0].incidents[0].origin.kind == "learning_rate"
     assert three[0].counts["lowered_rate"] == 1
+
+
+@pytest.mark.parametrize(("shrinkage", "is_undone"), [(0.3, False), (3, True)])
+def test_a_refinement_has_time_to_settle_unless_it_ruins_the_scene(shrinkage, is_undone):
+    class Rough(AdaptiveRule):
+        def refine(self, *arguments):
+            refinement = super().refine(*arguments)
+            refinement.edit.values["scales"].sub_(shrinkage)
+            return refinement
+
+    def run(*callbacks):
+        end = At(160, lambda module: setattr(module.trainer, "should_stop", True))
+        scheduler = DensificationScheduler(Rough(threshold=0), start=100, stop=100, interval=100)
+        return scene(2000, scheduler, end, *callbacks, lr={"scales": 1e-3})
+
+    three = guards()
+    module = run(*three)
+    assert bool(three[0].counts["rolled_back"]) == is_undone
+    if not is_undone:
+        assert_same_splats(module, run())

@@ -17,7 +17,9 @@ from lightsplat.utils.log import log
 
 # Removing more of the Gaussians than this is worse than going back to the snapshot.
 _MAX_REMOVED = 0.1
-_SETTLING = 3  # steps after an edit of the rows
+_NEW = 3  # steps after an edit of the rows
+# Splitting half of the Gaussians can cost 4 dB, which takes this long to win back.
+_SETTLING_SHARE, _LONGEST_SETTLING = 0.025, 50  # of the run, and in steps
 
 
 class Recovery:
@@ -49,9 +51,14 @@ class Recovery:
         edited = self._row_version() != self._checked_rows
         return edited or self._run.step - self._checked_step >= gap
 
-    def rows_are_new(self) -> bool:
+    def rows_are_new(self, steps: float = _NEW) -> bool:
         edited = self._row_version() != self._checked_rows
-        return edited or self._run.step - self._edit_step < _SETTLING
+        return edited or self._run.step - self._edit_step < steps
+
+    def is_settling_since(self, snapshot: Snapshot) -> bool:
+        """Whether the rows were edited after it, and may not have made up for that yet."""
+        steps = min(max(_SETTLING_SHARE * self._run.loop.total_steps, _NEW), _LONGEST_SETTLING)
+        return self._run.ranks.any(self.rows_are_new(steps) and not snapshot.has_same_rows())
 
     def state_is_sound(self) -> bool:
         return not self._scanner.find(thorough=False)
