@@ -297,7 +297,8 @@ class SplatModule(LightningModule):
     def _with_depth_prior(
         self, loss: Tensor, terms: Mapping[str, Tensor], output: RenderOutput, batch: Batch
     ) -> Tensor:
-        if not self._has_depth_prior() or "photometric" not in terms:
+        # The prior's own graph would hide from the guards that the loss has none.
+        if not (self._has_depth_prior() and "photometric" in terms and loss.requires_grad):
             return loss
         alpha = output.alpha * batch.get("mask", True)
         return loss + depth_prior.penalty(output.depth, alpha, batch["image"], terms["photometric"])

@@ -5,6 +5,7 @@ import torch
 from support.training import EachStep, fit
 
 from lightsplat import SplatModule
+from lightsplat.callbacks import AnomalyDetector
 from lightsplat.training import depth_prior
 
 SIDE, MIDDLE = 32, (0, 16, 16, 0)
@@ -90,3 +91,13 @@ def test_an_override_of_render_is_not_asked_for_depth():
     modes = set()
     fit(6, module=OwnRender())
     assert modes == {"RGB"}
+
+
+def test_it_does_not_hide_a_loss_with_no_graph():
+    class Detached(SplatModule):
+        def compute_loss(self, render, batch):
+            loss = super().compute_loss(render, batch)
+            return loss.detach() if self.global_step == depth_prior.INTERVAL - 1 else loss
+
+    fit(6, guard := AnomalyDetector(), module=Detached())
+    assert [incident.kind for incident in guard.incidents] == ["no_graph"]
