@@ -53,6 +53,7 @@ def main() -> None:
     add("--steps", type=int, nargs="+", default=[2000])
     add("--seeds", type=int, default=3)
     add("--downscale", type=int, default=2)
+    add("--detail", type=float, help="of the scheduler: `preset=best` has 1.6. Needs --commit none")
     add("--tuning", action="store_true")
     add("--commit", default="3bed498", help="default: the first release. `none` leaves it out")
     add("--workers", type=int, default=1, help="runs at a time")
@@ -62,6 +63,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     packages = [None] if options.commit == "none" else [install(options.commit), None]
     shared = {key: getattr(options, key) for key in ("scenes", "downscale", "tuning")}
+    shared |= {} if options.detail is None else {"detail": options.detail}
 
     with ThreadPoolExecutor(options.workers) as pool:
 

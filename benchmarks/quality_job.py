@@ -17,7 +17,7 @@ from PIL import Image
 from quiet import quiet_trainer
 
 from lightsplat import SceneDataModule, SplatModule, load_splats
-from lightsplat.callbacks import AnomalyDetector, SplatExporter
+from lightsplat.callbacks import AnomalyDetector, DensificationScheduler, SplatExporter
 from lightsplat.errors import LightsplatWarning
 
 
@@ -37,13 +37,21 @@ def data_for(scenes: Path, case: str, downscale: int, tuning: bool) -> SceneData
 
 @torch.no_grad()
 def run(
-    scenes: str, case: str, steps: int, seed: int, downscale: int, tuning: bool, picture: str
+    scenes: str,
+    case: str,
+    steps: int,
+    seed: int,
+    downscale: int,
+    tuning: bool,
+    picture: str,
+    **densify: float,
 ) -> None:
     data = data_for(Path(scenes), case, downscale, tuning)
     is_cut_out = data.train_views[0].photo.load().alpha is not None
     module = SplatModule(seed=seed, background="white" if is_cut_out else "black")
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
-        trainer = quiet_trainer(steps, SplatExporter(ply := Path(folder, "scene.ply")))
+        own = [DensificationScheduler(**densify)] if densify else []
+        trainer = quiet_trainer(steps, *own, SplatExporter(ply := Path(folder, "scene.ply")))
         trainer.fit(module, data)
         exported = module.frame.splats_to_training(load_splats(ply))
     for name, tensor in exported.items():

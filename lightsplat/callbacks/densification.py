@@ -40,6 +40,8 @@ class DensificationScheduler(FitCallback, ReturnsFromWorkers):
         interval: Steps between refinements. None scales it to the run.
         opacity_reset_interval: Steps between opacity resets, for a rule that has them. 0 is none,
             and None scales it to the run.
+        detail: From 0 to 3: how much more "adaptive" grows where over 20 photos of a
+            `SceneDataModule` agree. With 100, 1 divides its default threshold by 3.3, and 2 by 11.
         scene_scale: The scene's size in the units of `means`. None takes the module's
             `scene_scale`, or else measures the initial Gaussians.
         splats_attr: The module's attribute that holds the splats.
@@ -60,6 +62,7 @@ class DensificationScheduler(FitCallback, ReturnsFromWorkers):
         stop: float = 0.6,
         interval: int | None = None,
         opacity_reset_interval: int | None = 0,
+        detail: float = 1.0,
         scene_scale: float | None = None,
         splats_attr: str = "splats",
         info_attr: str = "render_info",
@@ -75,7 +78,9 @@ class DensificationScheduler(FitCallback, ReturnsFromWorkers):
         self.splats_attr = splats_attr
         self.info_attr = info_attr
         self.layout = layout
-        self._schedule = RefinementSchedule(start, stop, interval, opacity_reset_interval)
+        self._schedule = RefinementSchedule(
+            start, stop, interval, opacity_reset_interval, detail=detail
+        )
         self._state = DensificationState(ScreenGradients(), Counter())
         self._engine: DensificationEngine | None = None  # during training
         self._measures = False  # whether the present batch's screen gradients are needed

@@ -27,12 +27,12 @@ def _default_threshold(gradients: ScreenGradients, shortness: float) -> float:
     return 8e-4 * min(max(800 / gradients.image_size, 1), 3) * shortness**-0.15
 
 
-def _evidence(photos: Tensor) -> Tensor:  # [N], both
+def _evidence(photos: Tensor, detail: float) -> Tensor:  # [N], both
     """What a gradient is worth, by how many photos it is the mean of.
 
     Detail that many photos ask for is in the scene. What only one asks for may be its noise.
     """
-    plenty = (photos.clamp(_MANY_PHOTOS, _MOST_PHOTOS) / _MANY_PHOTOS) ** 0.75
+    plenty = (photos.clamp(_MANY_PHOTOS, _MOST_PHOTOS) / _MANY_PHOTOS) ** (0.75 * detail)
     return plenty * (photos / _FEW_PHOTOS).clamp(max=1)
 
 
@@ -85,7 +85,8 @@ class AdaptiveRule(Rule):
         )
         strength = gradients.mean()
         if self.threshold is None and situation.passes:
-            strength = strength * _evidence(gradients.rows["views"] / situation.passes)
+            photos = gradients.rows["views"] / situation.passes
+            strength = strength * _evidence(photos, situation.detail)
         growing = (pruning.can_grow & (strength > threshold)).nonzero()[:, 0]
         room = max(0, situation.budget - int(alive.sum()))
         growing = (

@@ -242,6 +242,7 @@ class DensificationEngine:
             images_per_step=schedule.images_per_step,
             shortness=shortness(total, schedule.images_per_step),
             passes=schedule.passes_before(step, total),
+            detail=schedule.detail,
         )
 
         if refines and self._refine(situation)["oversized"]:

@@ -23,6 +23,7 @@ class Situation:
     images_per_step: int = 1
     shortness: float = 1.0  # how many times shorter than 30,000 images the run is, from 1 to 30
     passes: float | None = None  # through the photos since the last refinement, if that is known
+    detail: float = 1.0  # see `DensificationScheduler`
 
 
 class Refinement(NamedTuple):

@@ -26,6 +26,7 @@ class RefinementSchedule:
     opacity_reset_interval: int | None
     images_per_step: int = 1  # the default intervals count images
     photos: int | None = None  # that are trained on, if that is known
+    detail: float = 1.0
 
     def __post_init__(self) -> None:
         for name, value in (("start", self.start), ("stop", self.stop)):
@@ -36,6 +37,7 @@ class RefinementSchedule:
                 )
         if type(self.start) is type(self.stop) and self.start > self.stop:
             raise InputError(f"`start` ({self.start}) is after `stop` ({self.stop}). Swap them.")
+        require_number("detail", self.detail, 0, 3)
         if self.interval is not None:
             require_number("interval", self.interval, 1, whole=True)
         if self.opacity_reset_interval is not None:

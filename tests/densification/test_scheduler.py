@@ -184,3 +184,21 @@ def test_units_and_origin_do_not_change_the_quality(tmp_path, rule):
 def test_a_wrong_option_is_named(options):
     with pytest.raises(InputError, match=f"`{next(iter(options))}`"):
         DensificationScheduler(**options)
+
+
+def test_detail_adds_gaussians_only_where_many_photos_agree():
+    class NearlyRight(SplatModule):
+        def compute_loss(self, render, batch):
+            return super().compute_loss(render, batch) / 10
+
+    def grown(detail, photos):
+        data = small_data()
+        views = [dataclasses.replace(data.scene.views[i % 8], name=f"{i}") for i in range(photos)]
+        data.scene = dataclasses.replace(data.scene, views=views)
+        scheduler = DensificationScheduler(start=8, stop=8, interval=8, detail=detail)
+        return count(fit(9, scheduler, module=NearlyRight(), data=data))
+
+    assert grown(2, photos=100) > grown(1, photos=100)
+    assert 400 < grown(2, photos=16) == grown(1, photos=16) < 800
+    with pytest.raises(InputError, match="detail"):
+        DensificationScheduler(detail=4)
