@@ -26,6 +26,7 @@ CENTRAL_COSINE = 0.99995  # nearer to a fisheye's axis, closed forms cancel and 
 MAX_PIXEL_OFFSET = 1e9  # of the centre of a splat that reaches into the image
 
 MIN_SIGMA = 1e-6  # pixels; a thinner splat, possible only with eps2d = 0, covers nothing
+NEAR_PLANE = 0.01  # by default, as in gsplat
 MIN_DEPTH = 1e-8  # the near plane is never nearer
 MAX_RADIUS = 2**30  # radii are int32, and this covers any image from any allowed centre
 MAX_SIDE = 2**16

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lightsplat.kernels.conventions import in_range
+from lightsplat.kernels.conventions import NEAR_PLANE, in_range
 from lightsplat.utils.constants import MIN_QUAT_NORM
 
 
@@ -15,7 +15,7 @@ from lightsplat.utils.constants import MIN_QUAT_NORM
 class Settings:
     width: int
     height: int
-    near_plane: float = 0.01
+    near_plane: float = NEAR_PLANE
     far_plane: float = 1e10
     radius_clip: float = 0.0
     eps2d: float = 0.3

@@ -12,6 +12,7 @@ from lightsplat.errors import InputError, UnsupportedError, require_choice, requ
 from lightsplat.kernels import Kernels, choose
 from lightsplat.kernels import conventions as rules
 from lightsplat.kernels.activation import Raw, activate
+from lightsplat.kernels.conventions import NEAR_PLANE
 from lightsplat.kernels.protocol import Settings
 from lightsplat.rendering import recording
 from lightsplat.rendering.arguments import (
@@ -39,7 +40,7 @@ def rasterization(
     width: int,
     height: int,
     *,
-    near_plane: float = 0.01,
+    near_plane: float = NEAR_PLANE,
     far_plane: float = 1e10,
     radius_clip: float = 0.0,
     eps2d: float = 0.3,

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
+from lightsplat.kernels.conventions import NEAR_PLANE
+
 INTERVAL = 5  # in steps. Depth makes a step a third dearer, and a prior need not act in each.
 # As multiples of the photometric loss, so that a scene which its photos decide is left to them.
 _SMOOTHNESS, _DISTANCE = 5.0, 0.1
 _CELLS = 128  # along the longer side, so that the prior is the same at any size
 _EDGE = 0.1  # a step in colour that weakens the smoothness e-fold
-_NEAREST = 0.01  # the renderer's near plane
 
 
 def penalty(
@@ -25,7 +26,7 @@ def penalty(
     depth, alpha = depth.movedim(-1, 1), alpha.detach().movedim(-1, 1)
     cell = min(max(1, round(max(depth.shape[2:]) / _CELLS)), *depth.shape[2:])
     coverage = avg_pool2d(alpha, cell)
-    disparity = avg_pool2d(alpha / depth.clamp(min=_NEAREST), cell) / coverage.clamp(min=0.01)
+    disparity = avg_pool2d(alpha / depth.clamp(min=NEAR_PLANE), cell) / coverage.clamp(min=0.01)
     colors = avg_pool2d(image.detach().movedim(-1, 1), cell)
     typical = (coverage * disparity.detach()).sum() / coverage.sum().clamp(min=1e-6)
     disparity = disparity / typical.clamp(min=1e-6)

@@ -15,12 +15,12 @@ from lightsplat.gaussians.camera_path import camera_path
 from lightsplat.gaussians.initial import MAX_SCALE, SKY_OPACITY
 from lightsplat.gaussians.surfaces import BACKDROP_DISTANCE, is_sky
 from lightsplat.gaussians.table import Table
+from lightsplat.kernels.conventions import NEAR_PLANE
 
 _INTERVAL = 20  # in images, over which a Gaussian hardly changes
 # A scale over the distance to the cameras' path. A fisheye draws a large Gaussian beside it
 # properly, so training through one would never learn of the fog that a viewer shows.
 _WIDEST = {"pinhole": 0.3, "fisheye": 0.12}
-_NEAREST = 0.01  # the renderer's near plane
 _ROWS = 1 << 14  # at a time, which bounds the memory
 # Fading is as strong as so many photos, and at most as this share of them.
 _FADING_PHOTOS, _FADING_SHARE = 0.7, 0.1
@@ -59,7 +59,7 @@ class Priors:
     def _bound(self, means: Tensor, scales: Tensor) -> None:  # [N, 3], both
         """A renderer smears a large Gaussian that lies beside its camera over the whole image."""
         distances = torch.cdist(means, self._path).amin(1, keepdim=True)
-        limits = (self._widest * distances.clamp(min=_NEAREST)).log()
+        limits = (self._widest * distances.clamp(min=NEAR_PLANE)).log()
         # What is far beyond the limit is a fault, which is left for the guards to find and report.
         scales.copy_(limits.where((scales > limits) & (scales < limits + 3), scales))
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from lightsplat._native.installation import rebuild_command
 from lightsplat.data.scene import Frame
 from lightsplat.errors import UnsupportedError
+from lightsplat.kernels.conventions import NEAR_PLANE
 from lightsplat.viewing.model import Model
 from lightsplat.viewing.viewpoints import Viewpoint
 
@@ -26,7 +27,6 @@ WEB = Path(__file__).with_name("web")
 RENDERER = Path(__file__).with_name("playcanvas")  # the build fetches it
 
 _DISTANCE = 4.0  # scenes are scaled to this viewing distance, which the controls' speeds suit
-_NEAR_PLANE = 0.01  # `rasterization`'s, in the units of a model's frame
 _PART_BYTES = 3 << 20  # browsers limit the length of one string
 
 
@@ -77,7 +77,7 @@ def write_document(
         "rotation": _upright(start).as_quat().tolist(),
         "fov": math.degrees(start.fov),
         # Training never saw what lay inside its near plane, so there may be haze there.
-        "near": min(_NEAR_PLANE * model.frame.scale / staged(start).scale, _DISTANCE / 4),
+        "near": min(NEAR_PLANE * model.frame.scale / staged(start).scale, _DISTANCE / 4),
         "background": model.background,
         "antialiased": model.antialiased,
         "inspection": inspection,
