@@ -8,7 +8,8 @@ from functools import cache
 from pathlib import Path
 
 _TESTS = Path(__file__).resolve().parents[2]
-EMULATOR = _TESTS.parent / "build" / "emulator"
+# CMake cannot use one folder for two versions of Python.
+EMULATOR = _TESTS.parent / "build" / f"emulator-{sys.implementation.cache_tag}"
 FOLDER = EMULATOR / "plain"
 
 
