@@ -18,19 +18,42 @@ struct Target {
   int first_column;
 };
 
+// A thread takes so many values at a time, so that their loads are in flight together.
+constexpr int kEach = 4;
+
+struct Cell {
+  bool exists;
+  int64_t row;
+  int column;
+  float gradient; // zero if it does not exist
+};
+
 struct Store {
-  LS_DEVICE void operator()(int, const Target &t, int64_t row, int column, float gradient) const {
-    t.values(row, column) = gradient;
+  LS_DEVICE void operator()(int, const Target &t, const Cell (&cells)[kEach]) const {
+#pragma unroll
+    for (const Cell &c : cells)
+      if (c.exists) t.values(c.row, c.column) = c.gradient;
   }
 };
 
 struct LazyAdam {
   AdamStep steps[kGaussianTensors];
 
-  LS_DEVICE void operator()(int i, const Target &t, int64_t row, int column, float gradient) const {
-    if (gradient != 0)
-      steps[i].apply(gradient, t.values(row, column), t.means(row, column),
-                     t.mean_squares(row, column));
+  LS_DEVICE void operator()(int tensor, const Target &t, const Cell (&cells)[kEach]) const {
+    float value[kEach] = {}, mean[kEach] = {}, square[kEach] = {};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      if (const Cell &c = cells[i]; c.gradient != 0) {
+        value[i] = t.values(c.row, c.column), mean[i] = t.means(c.row, c.column);
+        square[i] = t.mean_squares(c.row, c.column);
+      }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      if (const Cell &c = cells[i]; c.gradient != 0) {
+        steps[tensor].apply(c.gradient, value[i], mean[i], square[i]);
+        t.values(c.row, c.column) = value[i], t.means(c.row, c.column) = mean[i];
+        t.mean_squares(c.row, c.column) = square[i];
+      }
   }
 };
 
@@ -73,10 +96,17 @@ __global__ void __launch_bounds__(kRows)
   for (int i = 0; i < kGaussianTensors; ++i) {
     const Target &target = targets.each[i];
     const int width = target.values.width;
-    for (int at = int(threadIdx.x); at < rows * width; at += kRows) {
-      const int row = at / width, column = at % width, source = target.first_column + column;
-      use(i, target, first_row + row, column,
-          source < Block::kWidth ? block.values[row * Block::kStride + source] : 0);
+    for (int first = int(threadIdx.x); first < rows * width; first += kEach * kRows) {
+      Cell cells[kEach];
+#pragma unroll
+      for (int k = 0; k < kEach; ++k) {
+        const int at = first + k * kRows, row = at / width, column = at % width;
+        const int source = target.first_column + column;
+        const bool has_gradient = row < rows && source < Block::kWidth;
+        cells[k] = {row < rows, first_row + row, column,
+                    has_gradient ? block.values[row * Block::kStride + source] : 0};
+      }
+      use(i, target, cells);
     }
   }
 }

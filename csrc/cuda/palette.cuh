@@ -35,11 +35,22 @@ template <int Degree> struct Palette {
   LS_DEVICE void load(const GaussianTables<const float> &g, bool own_row) {
     wanted[int(threadIdx.x)] = own_row;
     __syncthreads();
-#pragma unroll 4
-    for (int at = int(threadIdx.x); at < kRows * kWidth; at += kRows) {
-      const int row = at / kWidth, column = at % kWidth;
-      if (wanted[row])
-        values[row * kStride + column] = g.coefficient(int64_t(blockIdx.x) * kRows + row, column);
+    // A thread loads several values before it stores any, to hide the latency.
+    constexpr int kEach = 3 * (Degree + 1);
+    const int64_t first_row = int64_t(blockIdx.x) * kRows;
+#pragma unroll 1
+    for (int first = int(threadIdx.x); first < kRows * kWidth; first += kEach * kRows) {
+      float loaded[kEach];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const int at = first + i * kRows, row = at / kWidth;
+        loaded[i] = wanted[row] ? g.coefficient(first_row + row, at % kWidth) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const int at = first + i * kRows;
+        values[at / kWidth * kStride + at % kWidth] = loaded[i];
+      }
     }
     __syncthreads();
   }
