@@ -21,7 +21,8 @@ _INTERVAL = 20  # in images, over which a Gaussian hardly changes
 # A scale over the distance to the cameras' path. A fisheye draws a large Gaussian beside it
 # properly, so training through one would never learn of the fog that a viewer shows.
 _WIDEST = {"pinhole": 0.3, "fisheye": 0.12}
-_ROWS = 1 << 14  # at a time, which bounds the memory
+# At a time, which bounds the memory. On a GPU, each block costs some forty launches.
+_ROWS = {"cpu": 1 << 14, "cuda": 1 << 18}
 # Fading is as strong as so many photos, and at most as this share of them.
 _FADING_PHOTOS, _FADING_SHARE = 0.7, 0.1
 _INVISIBLE, _MOST_FADING = -6.0, 0.15  # logits. The latter is for an absurd learning rate.
@@ -46,8 +47,9 @@ class Priors:
     @torch.no_grad()
     def apply(self, splats: Table, rates: dict[str, float]) -> None:
         """Once in each `interval`. A tensor with no learning rate in `rates` stays as it is."""
+        rows = _ROWS[self._path.device.type]
         # Through `data`, or the guards would stop to check what other code had written.
-        blocks = (splats[name].data.split(_ROWS) for name in ("means", "scales", "opacities"))
+        blocks = (splats[name].data.split(rows) for name in ("means", "scales", "opacities"))
         for means, scales, logits in zip(*blocks, strict=True):
             if rates.get("scales"):
                 self._bound(means, scales)
