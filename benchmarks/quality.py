@@ -54,16 +54,20 @@ def main() -> None:
     add("--seeds", type=int, default=3)
     add("--downscale", type=int, default=2)
     add("--detail", type=float, help="of the scheduler: `preset=best` has 1.6. Needs --commit none")
+    add("--device", choices=("cuda",), help="default: the CPU. Needs --commit none")
     add("--tuning", action="store_true")
     add("--commit", default="3bed498", help="default: the first release. `none` leaves it out")
     add("--workers", type=int, default=1, help="runs at a time")
     add("--threads", type=int, default=2, help="for each run. They change no score")
     add("--out", type=Path, default=Path("runs/bench/quality"))
     options = parser.parse_args()
+    optional = {"detail": options.detail, "device": options.device}
+    given = {key: value for key, value in optional.items() if value is not None}
+    if given and options.commit != "none":
+        parser.error("Give --commit none with --detail or --device, which only the tree has.")
     options.out.mkdir(parents=True, exist_ok=True)
     packages = [None] if options.commit == "none" else [install(options.commit), None]
-    shared = {key: getattr(options, key) for key in ("scenes", "downscale", "tuning")}
-    shared |= {} if options.detail is None else {"detail": options.detail}
+    shared = {key: getattr(options, key) for key in ("scenes", "downscale", "tuning")} | given
 
     with ThreadPoolExecutor(options.workers) as pool:
 

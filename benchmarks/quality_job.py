@@ -44,6 +44,7 @@ def run(
     downscale: int,
     tuning: bool,
     picture: str,
+    device: str = "cpu",
     **densify: float,
 ) -> None:
     data = data_for(Path(scenes), case, downscale, tuning)
@@ -51,7 +52,8 @@ def run(
     module = SplatModule(seed=seed, background="white" if is_cut_out else "black")
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         own = [DensificationScheduler(**densify)] if densify else []
-        trainer = quiet_trainer(steps, *own, SplatExporter(ply := Path(folder, "scene.ply")))
+        exporter = SplatExporter(ply := Path(folder, "scene.ply"))
+        trainer = quiet_trainer(steps, *own, exporter, accelerator=device, devices=1)
         trainer.fit(module, data)
         exported = module.frame.splats_to_training(load_splats(ply))
     for name, tensor in exported.items():
