@@ -35,6 +35,18 @@ def test_a_size_is_bounded_by_the_distance_but_a_fault_is_not_hidden():
     torch.testing.assert_close(splats["scales"][:, 0], expected, equal_nan=True)
 
 
+def test_on_a_gpu_many_gaussians_take_no_more_launches_than_few(card):
+    def launches(count):
+        splats = {name: row.cuda() for name, row in splats_at((0, 0, 1)).items()}
+        splats = {name: row.repeat_interleave(count, 0) for name, row in splats.items()}
+        on_device = Priors(room(2).views, Frame(), 1, splats["means"])
+        card.reset()
+        on_device.apply(splats, RATES)
+        return len(card.launches)
+
+    assert 0 < launches(100_000) == launches(100)
+
+
 @pytest.mark.parametrize(("turn", "distance"), [(1, 1.0), (-1, math.hypot(1, 1))])
 def test_the_bound_holds_between_two_cameras_unless_they_face_each_other(turn, distance):
     views = []
