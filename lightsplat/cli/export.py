@@ -101,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--max-gaussians", type=_amounts.count, metavar="N", help="thin to this many, as in 500k")
     add("--max-size", type=_amounts.size, metavar="SIZE", help="thin to this size, as in 20MB")
-    add("--refit-steps", type=int, metavar="N", help="of thinning (default: 600, or 4 a photo)")
+    add("--refit-steps", type=int, metavar="N", help="of thinning (default: 1200, or 8 a photo)")
     add("--capture", type=Path, help="its folder, or `builtin` (default: the run's)")
     _arguments.add_capture_options(parser)
     _arguments.add_look_options(parser)

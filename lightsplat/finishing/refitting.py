@@ -17,7 +17,7 @@ from lightsplat.viewing.model import Model
 
 
 def default_steps(views: int) -> int:
-    return max(600, 4 * views)
+    return max(1200, 8 * views)
 
 
 @torch.enable_grad()
