@@ -4,22 +4,20 @@ photos."""
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from lightsplat.data.scene import View
+from lightsplat.finishing.backdrop import is_backdrop
 from lightsplat.finishing.contributions import coverage, removal_errors
 from lightsplat.finishing.refitting import refit
 from lightsplat.finishing.scores import mean_psnr, sample_of
 from lightsplat.finishing.shots import Shot, nearby_shots, with_nearby
-from lightsplat.gaussians.surfaces import is_sky
 from lightsplat.viewing.model import Model
 
 _MAX_COST = 0.04  # in dB, on the training photos
 # What the removal errors may add up to, as shares of the photos' own error. Neighbours go together,
 # so the true cost is far above that sum, and each share is checked.
 _ALLOWANCES = (1e-3, 2e-4, 2e-5)
-_LARGEST_SKY = 0.2  # a scale, as a share of its distance. A larger one could reach the scene.
 _RATES = {"opacities": 2e-2, "scales": 3e-3, "sh0": 2e-3}
 
 
@@ -28,7 +26,7 @@ def clean(model: Model, views: Sequence[View], shots: Sequence[Shot], steps: int
     # What a photo one step past the edge of the capture would show is needed too.
     stream, views = nearby_shots(shots, away=1), sample_of(views)
     errors = removal_errors(model, with_nearby(shots, stream))
-    errors[_is_backdrop(model)] = math.inf
+    errors[is_backdrop(model)] = math.inf
     order = (errors / coverage(model).clamp(min=1e-300)).argsort(stable=True)
     summed, before = errors[order].cumsum(0), mean_psnr(model, views)
     for allowance in _ALLOWANCES:
@@ -41,9 +39,3 @@ def clean(model: Model, views: Sequence[View], shots: Sequence[Shot], steps: int
             if before - mean_psnr(cleaned, views) <= _MAX_COST:
                 return cleaned
     return model.take(errors > 0) if errors.any() else model
-
-
-def _is_backdrop(model: Model) -> Tensor:  # [N]
-    """It hides nothing, and without it a view is black wherever no photo has looked."""
-    means, sizes = model.splats["means"], model.splats["scales"].amax(-1).exp()
-    return is_sky(means) & (sizes < _LARGEST_SKY * means.norm(dim=-1))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from lightsplat.finishing.backdrop import is_backdrop
 from lightsplat.finishing.contributions import coverage, removal_errors
 from lightsplat.finishing.refitting import refit
 from lightsplat.finishing.shots import Shot, nearby_shots, with_nearby
@@ -13,6 +14,7 @@ from lightsplat.viewing.model import Model
 
 _KEPT_EACH_ROUND, _MOST_ROUNDS = 0.7, 8
 _SHARE_BETWEEN_ROUNDS = 0.4  # of the steps. The rest follow the last round.
+_SHARE_FOR_BACKDROP = 0.1  # of the count, for the part of it that the photos hardly show
 _RATES = {
     "means": 1e-4,
     "quats": 5e-3,
@@ -38,6 +40,10 @@ def thin(model: Model, target: Model, shots: Sequence[Shot], count: int, steps: 
     stream = nearby_shots(shots)
     for left in reversed(range(rounds)):
         errors = removal_errors(model, with_nearby(shots, stream))
+        backdrop = is_backdrop(model)
+        unseen = backdrop & (errors <= errors.topk(count).values[-1])
+        if unseen.sum() <= _SHARE_FOR_BACKDROP * count:
+            errors[backdrop] = math.inf
         model = _best(model, errors, round(count * (total / count) ** (left / rounds)))
         length = between if left else steps - between * (rounds - 1)
         model = refit(model, target, stream, length, _RATES, photometric_loss)

@@ -13,6 +13,7 @@ from lightsplat.data.scene import Frame
 from lightsplat.finishing.cleaning import clean
 from lightsplat.finishing.cropping import crop_to_subject
 from lightsplat.finishing.shots import shots_of
+from lightsplat.finishing.thinning import thin
 from lightsplat.formats.similarity import Similarity
 from lightsplat.gaussians.initial import splats_from_points
 from lightsplat.gaussians.surfaces import is_sky
@@ -48,3 +49,15 @@ def test_cleaning_keeps_it_where_no_photo_has_looked():
     cleaned = clean(model, views, shots_of(model, views), steps=0)
     assert is_sky(cleaned.splats["means"]).sum() == 1500
     assert cleaned.count < model.count
+
+
+@pytest.mark.parametrize(("count", "has_room"), [(3000, True), (1000, False)])
+def test_thinning_keeps_it_unless_it_would_crowd_out_the_scene(count, has_room):
+    scene = small_data(100).scene
+    model = Model(ground(300), scene.normalised_frame())
+    in_view = model.frame.points_to_training(scene.points).mean(0)
+    model.splats["means"][:4000].mul_(0.3).add_(in_view)
+    model.splats["opacities"][:4000] = -3  # so that each of them shows
+    thinned = thin(model, model, shots_of(model, scene.views[:2]), count, steps=0)
+    assert thinned.count == count
+    assert (is_sky(thinned.splats["means"]).sum() == 300) == has_room
