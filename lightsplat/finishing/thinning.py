@@ -40,14 +40,19 @@ def thin(model: Model, target: Model, shots: Sequence[Shot], count: int, steps: 
     stream = nearby_shots(shots)
     for left in reversed(range(rounds)):
         errors = removal_errors(model, with_nearby(shots, stream))
-        backdrop = is_backdrop(model)
-        unseen = backdrop & (errors <= errors.topk(count).values[-1])
-        if unseen.sum() <= _SHARE_FOR_BACKDROP * count:
-            errors[backdrop] = math.inf
+        if left == rounds - 1:  # later rounds would find room for what is left of it, with holes
+            keeps_backdrop = _has_room_for_backdrop(model, errors, count)
+        if keeps_backdrop:
+            errors[is_backdrop(model)] = math.inf
         model = _best(model, errors, round(count * (total / count) ** (left / rounds)))
         length = between if left else steps - between * (rounds - 1)
         model = refit(model, target, stream, length, _RATES, photometric_loss)
     return model
+
+
+def _has_room_for_backdrop(model: Model, errors: Tensor, count: int) -> bool:  # [N]
+    unseen = is_backdrop(model) & (errors <= errors.topk(count).values[-1])
+    return int(unseen.sum()) <= _SHARE_FOR_BACKDROP * count
 
 
 def _best(model: Model, scores: Tensor, count: int) -> Model:  # [N]

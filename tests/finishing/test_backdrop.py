@@ -51,7 +51,7 @@ def test_cleaning_keeps_it_where_no_photo_has_looked():
     assert cleaned.count < model.count
 
 
-@pytest.mark.parametrize(("count", "has_room"), [(3000, True), (1000, False)])
+@pytest.mark.parametrize(("count", "has_room"), [(3000, True), (2000, False), (1000, False)])
 def test_thinning_keeps_it_unless_it_would_crowd_out_the_scene(count, has_room):
     scene = small_data(100).scene
     model = Model(ground(300), scene.normalised_frame())
@@ -60,4 +60,5 @@ def test_thinning_keeps_it_unless_it_would_crowd_out_the_scene(count, has_room):
     model.splats["opacities"][:4000] = -3  # so that each of them shows
     thinned = thin(model, model, shots_of(model, scene.views[:2]), count, steps=0)
     assert thinned.count == count
-    assert (is_sky(thinned.splats["means"]).sum() == 300) == has_room
+    kept = is_sky(thinned.splats["means"]).sum()
+    assert kept == 300 if has_room else kept < 50
